@@ -1,0 +1,1 @@
+"""Keep a LangChain conversation inside the context window, and know what it cost."""

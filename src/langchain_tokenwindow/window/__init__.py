@@ -1,0 +1,1 @@
+"""The budget, the fit and its report."""
