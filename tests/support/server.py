@@ -1,0 +1,161 @@
+"""A loopback server that speaks OpenAI's and Azure's APIs, bills, and refuses what they refuse."""
+
+import itertools
+import json
+import threading
+import zlib
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from langchain_openai import AzureChatOpenAI, ChatOpenAI
+
+from langchain_tokenwindow.counting import TokenCounter
+from tests.support import wire
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    calls: list = field(default_factory=list)  # (name, arguments) pairs
+    reasoning: bool = False
+
+
+@dataclass
+class Call:
+    path: str
+    body: dict
+    status: int = 200
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def messages(self):
+        return self.body.get("messages") or self.body["input"]
+
+    @property
+    def text(self):
+        return "\n".join(map(wire.text_of, self.messages))
+
+
+class Refused(Exception):
+    """Raise it from `Server.reply` to answer with an error."""
+
+    def __init__(self, message, *, status=400, code=None):
+        self.status = status
+        self.body = {"error": {"message": message, "type": "invalid_request_error", "code": code}}
+
+
+class Server:
+    """Set its attributes to script it, and read `calls` for what it was sent."""
+
+    def __init__(self):
+        self.model = None  # The model that answers; by default, the one that was asked for.
+        self.window = 128_000
+        self.usage = True
+        self.surcharge = 0  # Prompt tokens that the client cannot see.
+        self.reply = "OK"  # Text, a Reply, or a function from the Call to either.
+        self.calls = []
+        self.ids = itertools.count()
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.owner = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    @property
+    def refused(self):
+        return [call for call in self.calls if call.status != 200]
+
+    def openai(self, model="gpt-4o-mini", **options):
+        options = {"api_key": "test", "max_retries": 0, **options}
+        return ChatOpenAI(model=model, base_url=f"{self.url}/v1", **options)
+
+    def azure(self, deployment="prod-chat", **options):
+        options = {"api_key": "test", "max_retries": 0, "api_version": "2024-10-21", **options}
+        return AzureChatOpenAI(azure_endpoint=self.url, azure_deployment=deployment, **options)
+
+    def answer(self, call):
+        """The JSON body of the answer to a call, or a list of events if it is streamed."""
+        if "/embeddings" in call.path:
+            return _embeddings(call.body)
+        model = self.model or call.body.get("model") or "gpt-4o-mini"
+        counter = TokenCounter(model)
+        api = wire.Responses if "/responses" in call.path else wire.Chat
+        if problem := api.problem(call.messages):
+            raise Refused(problem)
+        call.prompt_tokens = _bill(counter, {**call.body, "model": model}) + self.surcharge
+        self.check_length(call)
+        reply = self.script(call)
+        said = [reply.text, *(name + json.dumps(arguments) for name, arguments in reply.calls)]
+        call.completion_tokens = sum(map(counter.count_text, said))
+        answer = api(model, reply, call if self.usage else None, self.ids)
+        return answer.events() if call.body.get("stream") else answer.whole()
+
+    def script(self, call):
+        reply = self.reply(call) if callable(self.reply) else self.reply
+        return Reply(reply) if isinstance(reply, str) else reply
+
+    def check_length(self, call):
+        limits = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        wanted = max(call.body.get(name) or 0 for name in limits)
+        if call.prompt_tokens + wanted > self.window:
+            raise Refused(
+                f"This model's maximum context length is {self.window} tokens. However, you "
+                f"requested {call.prompt_tokens + wanted} tokens ({call.prompt_tokens} in the "
+                f"messages, {wanted} in the completion).",
+                code="context_length_exceeded",
+            )
+
+
+def _bill(counter, body):
+    """Plain chat is billed by the published formula, so that it checks the product's count."""
+    messages = body.get("messages", [{}])
+    plain = all(set(m) == {"role", "content"} and isinstance(m["content"], str) for m in messages)
+    if plain and "gpt-4" in body["model"] and not {"tools", "response_format"} & set(body):
+        return 3 + sum(4 + counter.count_text(message["content"]) for message in messages)
+    return counter.count_request(body)
+
+
+def _embeddings(body):
+    inputs = body["input"] if isinstance(body["input"], list) else [body["input"]]
+    data = []
+    for index, item in enumerate(inputs):
+        vector = [0.0] * 64
+        for word in item.lower().split() if isinstance(item, str) else item:
+            vector[zlib.crc32(str(word).encode()) % 64] += 1
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    return {"object": "list", "model": body.get("model"), "data": data}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server = self.server.owner
+        call = Call(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        server.calls.append(call)
+        try:
+            answer = server.answer(call)
+        except Refused as refusal:
+            call.status, answer = refusal.status, refusal.body
+        streamed = isinstance(answer, list)
+        payload = ("".join(map(_event, answer)) if streamed else json.dumps(answer)).encode()
+        self.send_response(call.status)
+        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
+        self.send_header("Content-Length", str(len(payload)))
+        self.end_headers()
+        self.wfile.write(payload)
+
+    def log_message(self, *_):
+        pass
+
+
+def _event(event):
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
