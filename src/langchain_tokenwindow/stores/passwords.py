@@ -1,0 +1,24 @@
+"""Errors that are safe to log."""
+
+from collections.abc import Iterable
+
+from langchain_tokenwindow.stores.base import Store, StoreError
+
+
+def failure(
+    store: Store, error: BaseException, passwords: Iterable[object], advice: str = ""
+) -> StoreError:
+    """Raise it `from None`, or the traceback will show what this has hidden."""
+    text = f"{store!r} failed: {type(error).__name__}: {str(error).strip()}\n{advice}".strip()
+    for password in passwords:
+        if password:
+            text = text.replace(str(password), "***")
+    return StoreError(text)
+
+
+def unreadable_url(kind: str) -> ValueError:
+    """Quotes nothing, since a parser that has gone wrong takes the password for something else."""
+    return ValueError(
+        f"The {kind} URL is malformed. Check its host and port, and percent-encode any "
+        "@ / ? # [ or ] in the password, as urllib.parse.quote(password, safe='') does."
+    )
