@@ -1,0 +1,108 @@
+"""The cost of each LangChain message. This runs over the whole window on every turn."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+
+from langchain_tokenwindow.counting import wire
+from langchain_tokenwindow.counting.memo import outline, snapshot
+from langchain_tokenwindow.counting.tariff import Item, Tariff
+
+_NO_REFUSAL = {"refusal": None}
+
+
+class Costs:
+    """Prices messages through their wire form, and remembers the prices by content."""
+
+    def __init__(self, tariff: Tariff, *, openai: bool, store: bool | None) -> None:
+        self._tariff = tariff
+        self._openai = openai
+        self._store = store
+        self._salt = hash(
+            (tariff.rules, tariff.vision, tariff.responses, tariff.assistant, openai, store)
+        )
+
+    def items(self, message: BaseMessage) -> list[Item]:
+        if self._openai:
+            return wire.openai_items(message, self._tariff.responses, self._store)
+        return wire.generic_items(message)
+
+    def __call__(self, messages: Sequence[BaseMessage]) -> list[int]:
+        tariff = self._tariff
+        known, count = tariff.tokenizer.texts.get, tariff.tokenizer.count
+        user, assistant = tariff.rules.message, tariff.assistant
+        costs: list[int] = []
+        group: list[BaseMessage] = []
+        names: dict[Any, str] = {}
+        for message in messages:
+            kind = type(message)
+            # Pydantic's attribute hook makes `message.content` twice as slow as this.
+            fields = message.__dict__
+            if group:
+                if kind is ToolMessage or isinstance(message, ToolMessage):
+                    group.append(message)
+                    continue
+                costs += self._group(group, names)
+                group = []
+            text = fields["content"]
+            if type(text) is str and fields["name"] is None:
+                extra = fields["additional_kwargs"]
+                if kind is AIMessage:
+                    if (
+                        (not extra or extra == _NO_REFUSAL)
+                        and not fields["tool_calls"]
+                        and not fields["invalid_tool_calls"]
+                    ):
+                        costs.append((known(hash(text) + len(text)) or count(text)) + assistant)
+                        continue
+                elif (kind is HumanMessage or kind is SystemMessage) and not extra:
+                    costs.append((known(hash(text) + len(text)) or count(text)) + user)
+                    continue
+            group.append(message)
+        if group:
+            costs += self._group(group, names)
+        return costs
+
+    def _group(self, group: list[BaseMessage], names: dict[Any, str]) -> tuple[int, ...]:
+        """A message and the tool results after it. `names` gathers the calls made so far."""
+        parts: list[Hashable] = [self._salt]
+        for message in group:
+            fields = message.__dict__
+            content = fields["content"]
+            if type(content) is not str:
+                content = _blocks(content)
+            extra = fields["additional_kwargs"]
+            parts += type(message), content, fields["name"], snapshot(extra) if extra else None
+            if "tool_call_id" in fields:
+                parts.append(names.get(fields["tool_call_id"]))
+            elif "tool_calls" in fields:
+                for call in fields["tool_calls"]:
+                    names[call["id"]] = call["name"]
+                    parts += call["name"], snapshot(call["args"])
+                for call in fields["invalid_tool_calls"]:
+                    names[call["id"]] = call["name"]
+                    parts += call["name"], call["args"]
+            else:
+                parts.append(fields.get("role"))
+        key = hash(tuple(parts))
+        memo = self._tariff.tokenizer.groups
+        return memo.get(key) or memo.put(key, self._price(group, names))
+
+    def _price(self, group: list[BaseMessage], names: Mapping[Any, str]) -> tuple[int, ...]:
+        converted = [self.items(message) for message in group]
+        prices = iter(self._tariff.price([item for items in converted for item in items], names))
+        return tuple(sum(next(prices) for _ in items) for items in converted)
+
+
+def _blocks(content: Any) -> Hashable:
+    for block in content:
+        if "text" not in block and "arguments" not in block:
+            return tuple(map(outline, content))
+    return snapshot(content)

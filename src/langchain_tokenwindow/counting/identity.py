@@ -1,0 +1,51 @@
+"""Which model is being counted for, and what has been learnt about it."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from langchain_tokenwindow.counting import models, tokenizer
+from langchain_tokenwindow.counting.estimate import Estimate
+from langchain_tokenwindow.counting.models import Limits, Model
+from langchain_tokenwindow.counting.settings import Target
+from langchain_tokenwindow.counting.tokenizer import Tokenizer
+
+
+class Identity:
+    """A model's facts, with its tokenizer and the estimate that its bills tighten."""
+
+    def __init__(self, model: Model, own: Tokenizer | None = None) -> None:
+        self.model = model
+        self.own = own
+        """The tokenizer that the user gave."""
+        self.estimate = Estimate(1.0 if own else model.scale)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.own or tokenizer.named(self.model.encoding)
+
+    @property
+    def exact(self) -> bool:
+        return self.model.exact and self.tokenizer.exact
+
+
+def identify(target: Target) -> Model:
+    """The facts for a target, from its name and from what the model object says of itself."""
+    model = models.resolve(target.name, target.azure)
+    chat = target.model
+    if alias := getattr(chat, "tiktoken_model_name", None):
+        aliased = models.resolve(alias, target.azure)
+        if aliased.family and not model.family:
+            model = aliased
+        elif aliased.family and not model.exact:
+            model = replace(model, encoding=aliased.encoding)
+    if not model.family and (deployment := getattr(chat, "deployment_name", None)):
+        # A deployment's name is free text. Azure proposes the model's own, so one that is exactly
+        # that lends its limits until a reply settles the matter, but never makes a count exact.
+        likely = models.resolve(deployment, target.azure)
+        model = replace(model, limits=likely.limits) if likely.exact else model
+    profile = getattr(chat, "profile", None) or {}
+    # A profile's input limit is often the whole window, so the table's figures come first.
+    if not (model.limits.output_cap or model.exact) and (most := profile.get("max_input_tokens")):
+        window = max(most, model.limits.window or 0) if model.family else most
+        model = replace(model, limits=Limits(window, most, profile.get("max_output_tokens")))
+    return model

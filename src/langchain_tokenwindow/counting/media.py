@@ -1,0 +1,138 @@
+"""Content that is not text: pictures by their size, the rest on the high side. Fetches nothing."""
+
+import base64
+import io
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from langchain_tokenwindow.counting.guess import Guess
+from langchain_tokenwindow.counting.images import Vision
+
+_UNSEEN_FILE = 8_000
+_UNSEEN_AUDIO = 2_000
+_REASONING = 1_024
+_UNKNOWN = 256
+_PAGE_TEXT = 1_000
+_AUDIO_PER_SECOND = 32
+
+_ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_PACKED_OBJECTS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL)
+_MAX_UNPACKED = 1 << 20
+_MAX_DEPTH = 32
+
+Count = Callable[[str], int]
+
+
+def block_cost(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
+    """The cost of a content block or input item that is neither text nor a function call."""
+    kind = str(block.get("type"))
+    if kind in ("image", "image_url", "input_image", "computer_screenshot"):
+        return _image(block, vision)
+    if kind in ("file", "input_file", "document", "text-plain"):
+        return Guess(_file(block, vision, count))
+    if "audio" in kind:
+        return Guess(_audio(_inline(block)))
+    if kind in ("video", "media", "video_url"):
+        return Guess(_UNSEEN_FILE)
+    if kind in ("reasoning", "compaction", "redacted_thinking"):
+        return Guess(_REASONING + _readable(block, vision, count))
+    if kind == "thinking":
+        return Guess(count(str(block.get("thinking"))) + 32)
+    return Guess(_UNKNOWN + _readable(block, vision, count))
+
+
+def _image(block: Mapping[str, Any], vision: Vision) -> int:
+    holders = (block, block.get("image_url"), block.get("extras"))
+    detail = next((h["detail"] for h in holders if isinstance(h, dict) and h.get("detail")), None)
+    if size := _image_size(_inline(block)):
+        return vision.cost(*size, detail)
+    most = vision.most(detail)
+    return most if most == vision.cost(1, 1, detail) else Guess(most)
+
+
+def _image_size(data: bytes) -> tuple[int, int] | None:
+    if not data:
+        return None
+    from PIL import Image
+
+    try:
+        # Only the header is read, so Pillow's warning about huge pictures does not apply.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP")) as image,
+        ):
+            return image.size
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+
+
+def _inline(value: Any, depth: int = 0) -> bytes:
+    """The bytes that a block carries, in any provider's spelling; empty if they are elsewhere."""
+    if not isinstance(value, Mapping) or depth > 2:
+        return b""
+    for key in ("base64", "data", "bytes", "file_data", "url", "image_url"):
+        data = value.get(key)
+        if isinstance(data, bytes):
+            return data
+        if isinstance(data, str) and (data.startswith("data:") or "url" not in key):
+            try:
+                return base64.b64decode(data[data.find(",") + 1 :] + "==")
+            except ValueError:
+                return b""
+    return next(filter(None, (_inline(inner, depth + 1) for inner in value.values())), b"")
+
+
+def _file(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
+    data = _inline(block)
+    if data.startswith(b"%PDF") and (pages := _pages(data)):
+        # Providers send the model each page twice: as text and as a picture.
+        return pages * (_PAGE_TEXT + vision.cost(1275, 1650, "high"))
+    if data and b"\0" not in data:
+        try:
+            return _UNKNOWN + count(data.decode())
+        except UnicodeDecodeError:
+            pass
+    source = block.get("source")
+    is_text = "text" in block or (isinstance(source, Mapping) and source.get("type") == "text")
+    return (_UNKNOWN if is_text else _UNSEEN_FILE) + _readable(block, vision, count)
+
+
+def _pages(pdf: bytes) -> int:
+    pages = len(_PAGE.findall(pdf))
+    room = 16 * _MAX_UNPACKED
+    for match in _PACKED_OBJECTS.finditer(pdf):
+        packed = memoryview(pdf)[match.end() : match.end() + _MAX_UNPACKED // 4]
+        try:
+            objects = zlib.decompressobj().decompress(packed, _MAX_UNPACKED)
+        except zlib.error:
+            continue
+        pages += len(_PAGE.findall(objects))
+        if (room := room - len(objects)) < 0:
+            break
+    return pages
+
+
+def _audio(data: bytes) -> int:
+    """By the length of the sound: a WAV header gives it, and speech is seldom under 32 kbit/s."""
+    if data.startswith(b"RIFF") and (rate := int.from_bytes(data[28:32], "little")):
+        return _UNKNOWN + _AUDIO_PER_SECOND * len(data) // max(rate, 4_000)
+    if data.startswith((b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2", b"OggS", b"fLaC")):
+        return _UNKNOWN + _AUDIO_PER_SECOND * len(data) // 4_000
+    return _UNSEEN_AUDIO
+
+
+def _readable(value: Any, vision: Vision, count: Count, depth: int = 0) -> int:
+    """The tokens of whatever text a structure holds, leaving encoded data out."""
+    if depth > _MAX_DEPTH or isinstance(value, bytes):
+        return _UNKNOWN
+    if isinstance(value, Mapping):
+        if depth and "image" in str(value.get("type")):
+            return _image(value, vision)
+        value = [part for pair in value.items() for part in pair]
+    if isinstance(value, list | tuple):
+        return sum(_readable(inner, vision, count, depth + 1) + 1 for inner in value)
+    return count(_ENCODED.sub("", str(value)))

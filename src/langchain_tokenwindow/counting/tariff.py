@@ -1,0 +1,169 @@
+"""The cost of messages as they go on the wire, for Chat Completions and for Responses."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from langchain_tokenwindow.counting.guess import Guess
+from langchain_tokenwindow.counting.images import Vision
+from langchain_tokenwindow.counting.media import block_cost
+from langchain_tokenwindow.counting.rules import Rules
+from langchain_tokenwindow.counting.schemas import compact
+from langchain_tokenwindow.counting.tokenizer import Tokenizer
+
+Item = Mapping[str, Any]
+"""A Chat Completions message or a Responses input item."""
+
+_TEXT = ("text", "input_text", "output_text", None)
+_CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "invalid_tool_call")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    id: str | None = None
+    stored: bool = False
+
+
+def split_content(content: Any) -> tuple[str, list[Item]]:
+    """The text of a message, joined as the server joins it, and its other blocks."""
+    if isinstance(content, str):
+        return content, []
+    texts, others = [], []
+    for block in content if isinstance(content, list | tuple) else filter(None, [content]):
+        if not isinstance(block, Mapping):
+            texts.append(str(block))
+        elif block.get("type") in _TEXT and "text" in block:
+            texts.append(str(block["text"] or ""))
+        elif block.get("type") == "refusal":
+            texts.append(str(block.get("refusal") or ""))
+        elif block.get("type") not in _CALL_BLOCKS:
+            others.append(block)
+    return "".join(texts), others
+
+
+def calls_in(item: Item) -> list[Call]:
+    if item.get("type") == "function_call":
+        stored = str(item.get("id")).startswith("fc_")
+        return [_call(item, item.get("call_id"), stored)]
+    if item.get("function_call"):
+        return [_call(item["function_call"], None)]
+    return [
+        _call(call.get("function") or call.get("custom") or {}, call.get("id"))
+        for call in item.get("tool_calls") or ()
+    ]
+
+
+def _call(function: Item, call_id: str | None, stored: bool = False) -> Call:
+    arguments = function.get("arguments", function.get("input")) or ""
+    text = arguments if isinstance(arguments, str) else compact(arguments)
+    return Call(str(function.get("name")), text, call_id, stored)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _is_result(item: Item) -> bool:
+    return item.get("role") in ("tool", "function") or item.get("type") == "function_call_output"
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """Prices wire messages for one model on one API."""
+
+    rules: Rules
+    tokenizer: Tokenizer
+    vision: Vision
+    responses: bool
+    assistant: int
+    """The overhead of an assistant's text message, which a response schema raises."""
+
+    def price(self, items: Sequence[Item], names: Mapping[Any, str] | None = None) -> list[int]:
+        """One cost for each item. `names` gives the functions of calls that are not among them."""
+        names = dict(names or {})
+        costs: list[int] = []
+        while (at := len(costs)) < len(items):
+            item = items[at]
+            calls = calls_in(item)
+            names.update((call.id, call.name) for call in calls)
+            if _is_result(item):
+                costs.append(self._result(item, names))
+            elif len(calls) > 1 and self.rules.batch_result is not None:
+                following = (items[index] for index in range(at + 1, len(items)))
+                costs.append(self._message(item, calls) + self.batch(calls) + self.rules.batch_call)
+                costs += self._batch_results(list(takewhile(_is_result, following)))
+            elif item.get("type") == "function_call":
+                beside = items[max(at - 1, 0) : at + 2]
+                lone = sum(other.get("type") == "function_call" for other in beside) == 1
+                stored = self.rules.stored_call if lone and calls[0].stored else 0
+                costs.append(self._call(calls[0]) + stored)
+            elif "role" in item:
+                costs.append(self._message(item, calls) + sum(map(self._call, calls)))
+            else:
+                costs.append(self._media([item]))
+        return costs
+
+    def recipient(self, name: str) -> int:
+        return self.tokenizer.count(f" to=functions.{name}")
+
+    def batch(self, calls: Sequence[Call]) -> int:
+        """Parallel calls, which the model makes as one call to a wrapper."""
+        uses = [
+            {"recipient_name": f"functions.{call.name}", "parameters": _parsed(call.arguments)}
+            for call in calls
+        ]
+        return self.tokenizer.count(compact({"tool_uses": uses}))
+
+    def _message(self, item: Item, calls: Sequence[Call]) -> int:
+        text, blocks = split_content(item.get("content"))
+        if calls and not text and not blocks:
+            return 0
+        count = self.tokenizer.count
+        cost = self.assistant if item["role"] == "assistant" else self.rules.message
+        if name := item.get("name"):
+            cost += count(name) - 1 if self.rules.name_replaces_role else count(f":{name}")
+        if item.get("audio"):
+            blocks.append({"type": "audio"})
+        return cost + count(text) + self._media(blocks)
+
+    def _call(self, call: Call) -> int:
+        arguments = call.arguments
+        if not self.responses and (parsed := _parsed(arguments)) is not arguments:
+            arguments = compact(parsed)
+        overhead = self._tool_overhead(self.rules.call)
+        return self.recipient(call.name) + self.tokenizer.count(arguments) + overhead
+
+    def _result(self, item: Item, names: Mapping[Any, str]) -> int:
+        text, blocks = split_content(item.get("output", item.get("content")))
+        call_id = item.get("tool_call_id", item.get("call_id"))
+        name = names.get(call_id) if call_id else None
+        count = self.tokenizer.count
+        overhead = self._tool_overhead(self.rules.result) + count(name or item.get("name") or "")
+        return overhead + count(text) + self._media(blocks)
+
+    def _batch_results(self, results: Sequence[Item]) -> list[int]:
+        """The results of parallel calls are billed as one JSON list; share it out by length."""
+        if not results:
+            return []
+        contents = [split_content(result.get("content")) for result in results]
+        listed = json.dumps([_parsed(text) for text, _ in contents], ensure_ascii=False)
+        tokens = self.tokenizer.count(listed) + (self.rules.batch_result or 0)
+        length = sum(len(text) + 1 for text, _ in contents)
+        costs = []
+        for text, blocks in contents:
+            share = tokens * (len(text) + 1) // length
+            tokens, length = tokens - share, length - len(text) - 1
+            costs.append(share + self._media(blocks))
+        return costs
+
+    def _tool_overhead(self, tokens: int) -> int:
+        return Guess(tokens, 0) if self.rules.dialect == "json" else tokens
+
+    def _media(self, blocks: Sequence[Item]) -> int:
+        return sum(block_cost(block, self.vision, self.tokenizer.count) for block in blocks)
