@@ -1,42 +1,24 @@
 """Messages as bytes and back, without loss. See docs/storage-format.md."""
 
 import json
-from functools import cache
-from typing import Any
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    ChatMessage,
-    FunctionMessage,
-    HumanMessage,
-    SystemMessage,
-    ToolMessage,
-)
+from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.messages import whole
 from langchain_tokenwindow.stores.base import StoreError
+from langchain_tokenwindow.stores.records import from_record, to_record
 from langchain_tokenwindow.stores.values import TAG, pack, unpack
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 
-_CLASSES: dict[str, type[BaseMessage]] = {
-    "human": HumanMessage,
-    "ai": AIMessage,
-    "system": SystemMessage,
-    "tool": ToolMessage,
-    "function": FunctionMessage,
-    "chat": ChatMessage,
-}
 # Providers put their own objects here (structured output leaves its pydantic result under
 # "parsed"). The user cannot prevent that, so it must not fail the turn.
 _FROM_PROVIDER = ("additional_kwargs", "response_metadata")
-_REQUIRED = object()
 
 _write = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _read_plain = json.JSONDecoder().decode
 _read_tagged = json.JSONDecoder(object_hook=unpack).decode
-_TAGGED = f'{{"{TAG}":'
+_TAGGED = f'"{TAG}":'
+_UNREADABLE = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def to_bytes(text: str) -> bytes:
@@ -48,28 +30,24 @@ def to_text(data: bytes) -> str:
     return str(data, "utf-8", "surrogatepass")
 
 
-def encode(given: BaseMessage) -> bytes:
-    """A JSON object of the message's type and of the fields that are not at their defaults."""
-    message = whole(given)
-    if not isinstance(message, _CLASSES.get(message.type, ())):
-        raise TypeError(
-            f"Cannot store a {type(message).__name__} of type {message.type!r}. "
-            f"A transcript holds these types: {', '.join(_CLASSES)}."
-        )
-    defaults = _defaults(message.type)
-    record = {"type": message.type}
-    for name, value in (vars(message) | (given.model_extra or {})).items():
-        default = defaults.get(name, _REQUIRED)
-        if type(value) is type(default) and value == default:
-            continue
+def encode(message: BaseMessage) -> bytes:
+    """The stored form, or a `TypeError` or `ValueError` that names the field at fault."""
+    record, owner = to_record(message), type(message).__name__
+    for name, value in record.items():
         try:
-            if name == TAG:
-                raise ValueError("that name is reserved")
             record[name] = pack(value, objects_as_data=name in _FROM_PROVIDER)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Cannot store {type(message).__name__}.{name}: {error}.") from None
-    body = to_bytes(_write(record))
+            raise kind(f"Cannot store {owner}.{name}: {error}.") from None
+    text = _write(record)
+    if _TAGGED in text:
+        # A subclass can write what its base cannot read (pandas' NaT is a datetime), and one such
+        # message would make its whole conversation unreadable.
+        try:
+            _read_tagged(text)
+        except _UNREADABLE as error:
+            raise ValueError(f"Cannot store a {owner} that would not load: {error}") from None
+    body = to_bytes(text)
     if len(body) > MAX_MESSAGE_BYTES:
         raise ValueError(
             f"Cannot store a message of {len(body):,} bytes; the limit is {MAX_MESSAGE_BYTES:,}."
@@ -78,35 +56,8 @@ def encode(given: BaseMessage) -> bytes:
 
 
 def decode(body: bytes) -> BaseMessage:
-    """Rebuild a message as it was: its validators would rewrite tool calls and content."""
     try:
         text = to_text(body)
-        record = _read_tagged(text) if _TAGGED in text else _read_plain(text)
-        kind = _CLASSES[record["type"]]
-        given = set(record)
-        fields = {}
-        for name, default in _defaults(record["type"]).items():
-            if name in record or default is _REQUIRED:
-                fields[name] = record.pop(name)
-            else:
-                fields[name] = default.copy() if type(default) in (dict, list) else default
-    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        return from_record(_read_tagged(text) if _TAGGED in text else _read_plain(text))
+    except _UNREADABLE as error:
         raise StoreError(f"A stored message is damaged ({type(error).__name__}).") from error
-    message = kind.__new__(kind)
-    message.__setstate__(
-        {
-            "__dict__": fields,
-            "__pydantic_extra__": record,
-            "__pydantic_fields_set__": given,
-            "__pydantic_private__": None,
-        }
-    )
-    return message
-
-
-@cache
-def _defaults(kind: str) -> dict[str, Any]:
-    return {
-        name: _REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
-        for name, field in _CLASSES[kind].model_fields.items()
-    }

@@ -31,7 +31,8 @@ def open_postgres(address: str) -> "EngineStore":
         url = sqlalchemy.make_url(address)
     except (ArgumentError, ValueError):
         raise unreadable_url("PostgreSQL") from None
-    if "@" in f"{url.host}{url.database}" or (address.count("@") > 1 and _is_cut(address)):
+    if url.password is not None and address.split(":", 2)[2].count("@") > 1:
+        # The password would end at the first, and its rest be reported as a bad host.
         raise unreadable_url("PostgreSQL")
     # "ssl" is asyncpg's name for the setting.
     query = {"sslmode" if key == "ssl" else key: value for key, value in url.query.items()}
@@ -43,12 +44,6 @@ def open_postgres(address: str) -> "EngineStore":
         connect_args={"prepare_threshold": None},
     )
     return EngineStore(engine, owned=True)
-
-
-def _is_cut(address: str) -> bool:
-    """Whether the last `@` follows a `?` but is in no setting's value, so ends a password."""
-    _, mark, query = address.rpartition("@")[0].partition("?")
-    return bool(mark) and "=" not in query.rpartition("&")[2]
 
 
 @lru_cache(maxsize=64)

@@ -6,22 +6,27 @@ never names a class to import or a function to call.
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from math import isfinite
 from pathlib import Path
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from langchain_core.documents import Document
+from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from langchain_tokenwindow.stores.records import from_record, to_record
+
 TAG = "$"
-MAX_DEPTH = 128
+MAX_DEPTH = 100
 
 _AS_IS = frozenset({str, bool, type(None)})
 _Pack = Callable[[Any], Any]
@@ -31,20 +36,28 @@ def _base64(value: bytes) -> str:
     return b64encode(value).decode()
 
 
-def _write_datetime(value: datetime) -> list[str | None]:
-    return [value.isoformat(), value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None]
+def _write_moment(value: datetime | time) -> list[Any]:
+    zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+    return [value.isoformat(), zone, value.fold]
 
 
-def _read_datetime(payload: list[str]) -> datetime:
-    moment, zone = datetime.fromisoformat(payload[0]), payload[1]
-    return moment.astimezone(ZoneInfo(zone)) if zone else moment
+def _read_moment(kind: type[datetime] | type[time], payload: list[Any]) -> datetime | time:
+    text, zone, fold = payload
+    moment = kind.fromisoformat(text).replace(fold=fold)
+    with suppress(ZoneInfoNotFoundError):  # On a host that lacks the zone, the offset will do.
+        return moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+    return moment
 
 
 # Tag: the class, how to write its payload, how to read it. The first class that matches is used.
 _TYPES: dict[str, tuple[Any, _Pack, _Pack]] = {
     "int": (int, hex, lambda digits: int(digits, 16)),
     "float": (float, float.__repr__, float),
-    "dict": (Mapping, lambda value: [list(item) for item in value.items()], dict),
+    "dict": (
+        Mapping,
+        lambda value: [part for item in value.items() for part in item],
+        lambda parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    ),
     "tuple": (tuple, list, tuple),
     "set": (set, list, set),
     "frozenset": (frozenset, list, frozenset),
@@ -54,19 +67,16 @@ _TYPES: dict[str, tuple[Any, _Pack, _Pack]] = {
     "decimal": (Decimal, str, Decimal),
     "uuid": (UUID, str, UUID),
     "path": (Path, str, Path),
-    "datetime": (datetime, _write_datetime, _read_datetime),
+    "datetime": (datetime, _write_moment, partial(_read_moment, datetime)),
     "date": (date, date.isoformat, date.fromisoformat),
-    "time": (time, time.isoformat, time.fromisoformat),
+    "time": (time, _write_moment, partial(_read_moment, time)),
     "timedelta": (
         timedelta,
         lambda value: [value.days, value.seconds, value.microseconds],
         lambda parts: timedelta(*parts),
     ),
-    "document": (
-        Document,
-        lambda value: dict(vars(value)),
-        lambda f: Document.model_construct(**f),
-    ),
+    "document": (Document, vars, lambda fields: Document("").model_copy(update=fields)),
+    "message": (BaseMessage, to_record, from_record),
 }
 
 
@@ -97,10 +107,12 @@ def pack(value: Any, *, objects_as_data: bool = False, depth: int = 0) -> Any:
         return value
     for tag, (kind, write, _) in _TYPES.items():
         if isinstance(value, kind):
-            return {TAG: [tag, inner(write(value))]}
+            return {TAG: [tag, pack(write(value), objects_as_data=objects_as_data, depth=depth)]}
     # Vector stores put NumPy scalars in a document's metadata, as scores.
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return inner(value.item())
+        number = value.item()
+        if value.dtype.kind in "biuf" and isinstance(number, int | float):
+            return inner(number)
     if objects_as_data and (isinstance(value, BaseModel | Enum) or is_dataclass(value)):
         return inner(to_jsonable_python(value, by_alias=True))
     raise TypeError(
@@ -113,5 +125,5 @@ def unpack(data: dict[str, Any]) -> Any:
     """The `object_hook` that undoes `pack`."""
     if TAG not in data:
         return data
-    tag, payload = data[TAG]
+    [(tag, payload)] = data.values()  # The tag stands alone, or the object is not ours.
     return _TYPES[tag][2](payload)
