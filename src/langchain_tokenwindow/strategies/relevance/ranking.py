@@ -1,0 +1,128 @@
+"""How likely each old message is to be needed: a weighted sum of signals, read as log-odds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langchain_tokenwindow.strategies.base import QUOTE_TOKENS
+
+from .index import Flags, Floats, Positions, View
+from .matching import Matcher
+from .passages import passage_limit
+from .query import Query
+from .terms import terms
+
+T = TypeVar("T", bound=np.generic)
+
+WEIGHTS = {
+    "match": 3.0,  # It has the question's words.
+    "meaning": 2.0,  # Its embedding is near the question's.
+    "topic": 3.0,  # The messages around it have the question's words.
+    "exchange": 1.5,  # It answers a match, or is what a match answers.
+    "link": 2.5,  # It shares rare words with the best matches.
+    "speaker": 1.0,  # It is by the one whom the question is about.
+    "novelty": 2.0,  # It brought something new.
+    "personal": 0.75,  # Its speaker tells of themselves.
+    "standing": 1.5,  # It states a lasting rule or taste of the user's.
+    "brevity": 1.5,  # It leaves room for others.
+}
+
+_SEEDS, _SEED_TERMS, _SEED_CHARACTERS = 3, 12, 2000
+# The least of each signal that gives a message any bearing on the question.
+_SOME_MATCH, _SOME_LINK, _SOME_MEANING, _GOOD_MATCH = 0.08, 0.2, 0.5, 0.25
+_CLEAR_SIMILARITY = 0.3
+_LINK_FLOOR = 2.0
+
+
+@dataclass(frozen=True)
+class Ranking:
+    order: Positions
+    """The messages with any bearing, best first."""
+    scores: NDArray[np.floating]
+    weights: dict[str, float]
+    """The terms by which to choose a passage."""
+    coverage: Floats
+    """How much of `weights` each message has."""
+
+
+def rank(
+    view: View, query: Query, read: Callable[[int], str], similarity: Floats | None, allowance: int
+) -> Ranking:
+    """Rank by worth for the tokens. `read` gives the text at a position."""
+    matcher = Matcher(view)
+    weights = matcher.rarest(query.terms)
+    match = _fair_to_speakers(matcher.bm25(weights), view.by_user)
+    meaning = np.zeros_like(match) if similarity is None else _scaled(similarity, _CLEAR_SIMILARITY)
+    direct = match if similarity is None else (match + meaning) / 2
+    link = _links(matcher, view, query, direct, read)
+    cost = np.where(view.tokens > allowance, passage_limit(allowance), view.tokens) + QUOTE_TOKENS
+    signals = {
+        "match": match,
+        "meaning": meaning,
+        "topic": _scaled(matcher.nearby(weights)),
+        "exchange": np.maximum(_shift(direct * view.asks, 1), _shift(direct, -1) * view.by_user),
+        "link": link,
+        "speaker": np.where(view.by_user, np.float32(query.about), np.float32(-query.about)),
+        "novelty": view.novelty,
+        "personal": view.personal,
+        "standing": view.standing,
+        "brevity": -np.log(cost),
+    }
+    worth = np.zeros_like(match)
+    for name, signal in signals.items():
+        worth += np.float32(WEIGHTS[name]) * signal
+
+    good = (match >= _GOOD_MATCH) | (meaning >= _SOME_MEANING)
+    alike = good | (match >= _SOME_MATCH) | (link >= _SOME_LINK)
+    beside = _shift(good, 1) | _shift(good, 2) | _shift(good, -1) | _shift(good, -2)
+    # A bare "yes" means something new each time. Any other repeat is quoted once, at its latest.
+    bearing = np.where(alike, ~view.repeated, beside) & (view.tokens > 0)
+    order = best_first(worth, bearing)
+    scores = np.exp(worth - worth[order[0]]) if len(order) else worth
+    return Ranking(order, scores, weights, matcher.coverage(weights) * bearing)
+
+
+def best_first(values: NDArray[np.floating], among: Flags, limit: int = 1024) -> Positions:
+    """The positions of the highest values. Of equals, the newer comes first."""
+    positions = np.flatnonzero(among)[::-1]
+    if len(positions) > limit:
+        found = values[positions]
+        positions = positions[found >= np.partition(found, -limit)[-limit]]
+    return positions[np.argsort(-values[positions], kind="stable")[:limit]]
+
+
+def _fair_to_speakers(scores: Floats, by_user: Flags) -> Floats:
+    """Meet halfway with the speaker's own best, or wordy replies drown out what the user said."""
+    own = _scaled(scores * by_user) + _scaled(scores * ~by_user)
+    return np.sqrt(_scaled(scores) * own)
+
+
+def _links(
+    matcher: Matcher, view: View, query: Query, direct: Floats, read: Callable[[int], str]
+) -> Floats:
+    """A second hop: from "my sister is Noor" to "Noor lives in Leeds"."""
+    links = np.zeros_like(direct)
+    seeds = (direct >= _GOOD_MATCH) & ~view.repeated
+    for seed in best_first(direct / (view.tokens + 4) ** 0.2, seeds, _SEEDS).tolist():
+        fresh = {
+            term: 1.0 for term in terms(read(seed)[:_SEED_CHARACTERS]) if term not in query.terms
+        }
+        shared = matcher.bm25(matcher.rarest(fresh, _SEED_TERMS, least=2))
+        shared[seed] = 0
+        links = np.maximum(links, direct[seed] * _scaled(shared, _LINK_FLOOR))
+    return links
+
+
+def _scaled(values: Floats, least: float = 1e-9) -> Floats:
+    """As shares of the highest, or of `least` if none reaches it."""
+    return values / np.float32(max(values.max(), least))
+
+
+def _shift(values: NDArray[T], by: int) -> NDArray[T]:
+    """Give each message the value of the one that is `by` places before it."""
+    shifted = np.roll(values, by)
+    shifted[slice(by) if by > 0 else slice(by, None)] = 0
+    return shifted

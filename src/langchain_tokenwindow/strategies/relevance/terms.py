@@ -1,0 +1,109 @@
+"""From text in any script to the terms that are matched."""
+
+import operator
+import threading
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
+
+import regex
+from Stemmer import Stemmer  # type: ignore[import-not-found]
+
+from .words import CLITICS, IRREGULAR, KOREAN_ENDINGS, STOP_PHRASES, STOP_WORDS
+
+PART = "~"
+"""Starts a term that is only a part of a word, and so is weaker evidence."""
+
+_PREFIX = 4
+_LONGEST_WORD = 64
+_SNOWBALL = {
+    "LATIN": "english",
+    "CYRILLIC": "russian",
+    "ARABIC": "arabic",
+    "DEVANAGARI": "hindi",
+    "GREEK": "greek",
+    "ARMENIAN": "armenian",
+    "TAMIL": "tamil",
+}
+
+_LETTER = r"\p{L}\p{M}\p{N}"
+_NO_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_UNSPACED = regex.compile(rf"[[{_NO_SPACES}]&&[{_LETTER}]]+", regex.V1)
+_WORD = regex.compile(rf"\p{{Hangul}}+|[[{_LETTER}']--[{_NO_SPACES}\p{{Hangul}}]]+", regex.V1)
+_ASCII_BREAKS = {code: " " for code in range(128) if not chr(code).isalnum() and chr(code) != "'"}
+_OPTIONAL = regex.compile(r"[\u0591-\u05bd\u05bf-\u05c7\u064b-\u0652\u0640\u00ad\u200c\u200d]")
+_STOP_PHRASE = regex.compile(r"\L<phrases>", phrases=STOP_PHRASES)
+_KOREAN_ENDING = regex.compile(r"(?<=.)\L<endings>$", endings=KOREAN_ENDINGS)
+_CLUSTER = regex.compile(r"\X")
+_HAN = regex.compile(r"\p{Han}")
+_MARK = regex.compile(r"\p{M}")
+
+_stemmers = threading.local()  # A Snowball stemmer has state, so threads cannot share one.
+
+
+def fold(text: str) -> str:
+    """One spelling for the ways of typing the same thing: case, width, optional vowel marks."""
+    if text.isascii():
+        return text.lower()
+    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("ё", "е")
+    return _OPTIONAL.sub("", text)
+
+
+def split(text: str) -> tuple[list[str], str]:
+    """A folded text's words, and the part of it that is written without spaces."""
+    if text.isascii():
+        return text.translate(_ASCII_BREAKS).split(), ""
+    return _WORD.findall(text), " ".join(_UNSPACED.findall(text))
+
+
+def terms(text: str) -> list[str]:
+    """The terms of a text, with repeats, and without words that say nothing of its subject."""
+    return terms_of(*split(fold(text)))
+
+
+def terms_of(words: list[str], unspaced: str) -> list[str]:
+    if max(map(len, words), default=0) > _LONGEST_WORD:
+        words = [word[:_LONGEST_WORD] for word in words]
+    found = list(chain.from_iterable(map(_word_terms, words)))
+    if unspaced:
+        # With no dictionary to find words by, pairs of neighbouring letters stand in for them.
+        text = _STOP_PHRASE.sub(" ", unspaced)
+        for run in text.split():
+            found += _pairs(run if run.isalpha() else _CLUSTER.findall(run))
+        found += [PART + letter for letter in _HAN.findall(text)]
+    return found
+
+
+def _pairs(letters: Sequence[str]) -> Iterable[str]:
+    return map(operator.add, letters, letters[1:])
+
+
+@lru_cache(maxsize=1 << 15)  # Words are of bounded length, so this is bounded in bytes too.
+def _word_terms(word: str) -> tuple[str, ...]:
+    if word in STOP_WORDS or word.endswith("n't"):
+        return ()
+    if "'" in word:
+        pieces = (piece for piece in word.split("'") if piece and piece not in CLITICS)
+        return tuple(chain.from_iterable(map(_word_terms, pieces)))
+    if word.isdecimal():
+        word = "".join(str(int(digit)) for digit in word)
+        return (word, PART + word)  # Numbers that only start alike have nothing in common.
+    script = unicodedata.name(word[0], "?").split()[0]
+    if script == "HANGUL":
+        stem = _KOREAN_ENDING.sub("", word)
+        return () if stem in STOP_WORDS else (*(list(_pairs(stem)) or [stem]), PART + stem[0])
+    if script in ("LATIN", "GREEK"):
+        word = _MARK.sub("", unicodedata.normalize("NFD", word))
+    stem = _stem(IRREGULAR.get(word, word), _SNOWBALL[script]) if script in _SNOWBALL else word
+    if script in ("ARABIC", "HEBREW"):  # Articles and prepositions join the front of a word.
+        return (stem, *(PART + word[at : at + 3] for at in range(len(word) - 2)))
+    # The opening letters catch what the stemmer misses, and languages that it does not know.
+    return (stem, PART + stem[:_PREFIX])
+
+
+def _stem(word: str, language: str) -> str:
+    stemmers = vars(_stemmers)
+    if language not in stemmers:
+        stemmers[language] = Stemmer(language, 0)
+    return str(stemmers[language].stemWord(word))
