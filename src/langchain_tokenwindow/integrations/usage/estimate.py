@@ -1,0 +1,83 @@
+"""Counts the side of a call that the provider did not report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, Generation
+
+from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.integrations.usage.stream import Stream
+
+_STRIDE = 64
+
+
+class Estimator:
+    """Counts for one call. The rules are all the counter's."""
+
+    def __init__(self, counter: TokenCounter, params: Mapping[str, Any]) -> None:
+        self._count = counter.count_text
+        self._meter = counter.meter(**params)
+        self._choices = params.get("n") or 1
+        self._settled = (0, 0)
+        self.reasons = self._meter.reasons
+        self.hides_history = self._meter.server_side_history
+
+    def prompt(self, prompt: Sequence[BaseMessage] | str) -> int:
+        if isinstance(prompt, str):
+            return self._count(prompt)
+        meter = self._meter
+        return meter.billed(meter.frame(prompt[0]) + sum(meter.costs(prompt))) if prompt else 0
+
+    def whole(self, generation: Generation) -> int:
+        """A reply that was not streamed."""
+        if isinstance(generation, ChatGeneration) and isinstance(generation.message, AIMessage):
+            return self._meter.reply(generation.message)
+        return self._count(generation.text)
+
+    def plain(self, stream: Stream) -> int:
+        """The stream of a text completion model, which has no message around it."""
+        return self._count("".join(stream.text))
+
+    def streamed(self, stream: Stream, *, complete: bool, summarised: bool) -> int:
+        """`summarised` says that any reasoning shown is a digest and not what was billed."""
+        # A reply that was cut off has no closing tokens, like one that ran into its length limit.
+        metadata = stream.metadata if complete else {"finish_reason": "length"}
+        thinking = 0 if summarised else self._count("".join(stream.thinking))
+        if self._choices > 1 and stream.pieces:
+            return self._interleaved(stream, metadata)
+        if stream.text or stream.calls or stream.refusal:
+            return thinking + self._meter.reply(stream.message(metadata))
+        if stream.metadata.get("normalized_finish_reason") == "refusal":
+            # ChatOpenAI drops a streamed refusal's text, and OpenAI sends a token to a chunk.
+            return stream.blanks + self._framing([], metadata)
+        return thinking
+
+    def so_far(self, stream: Stream) -> int:
+        """A running count, in time that does not grow with the reply however often it is read."""
+        pieces, (start, tokens) = stream.pieces, self._settled
+        if (end := len(pieces)) - start > _STRIDE:
+            # Settle up to a space, which no token spans, unless the script has none.
+            spaces = (at for at in range(end - 1, end - _STRIDE, -1) if pieces[at][0] == " ")
+            cut = next(spaces, end)
+            start, tokens = self._settled = (cut, tokens + self._count("".join(pieces[start:cut])))
+        return tokens + self._count("".join(pieces[start:end]))
+
+    def _interleaved(self, stream: Stream, metadata: Mapping[str, Any]) -> int:
+        """Several choices, whose chunks LangChain passes on without saying which is whose."""
+        pieces, choices = stream.pieces, self._choices
+        if all(self._count(piece) == 1 for piece in set(pieces)):
+            body = len(pieces)
+        else:
+            # The choices came one after another or took turns; the wrong guess scrambles words.
+            in_turns = sum(self._count("".join(pieces[at::choices])) for at in range(choices))
+            body = min(self._count("".join(pieces)), in_turns)
+        names = [name for name, _ in stream.calls]
+        return body + sum(self._framing(names[at::choices], metadata) for at in range(choices))
+
+    def _framing(self, names: Sequence[str], metadata: Mapping[str, Any]) -> int:
+        """What a reply with these tool calls costs beyond its text and arguments."""
+        sample = Stream()
+        sample.calls = [(name, ["{}"]) for name in names]
+        sample.text = [] if names else ["{}"]
+        return self._meter.reply(sample.message(metadata)) - self._count("{}") * (len(names) or 1)

@@ -1,0 +1,47 @@
+"""What an exception says about whether its request was billed.
+
+Transport errors are known by name, since each provider's client brings its own HTTP library.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.outputs import ChatGeneration, LLMResult
+
+_GAVE_UP_WAITING = {"ReadTimeout", "StreamChunkTimeoutError"}
+_BROKE_OFF = {"TransportError", "ConnectionError", "IncompleteStreamError"}
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """`CancelledError`, `GeneratorExit`, `KeyboardInterrupt`: the caller stopped it."""
+    return not isinstance(error, Exception)
+
+
+def was_accepted(error: BaseException, *, stream_opened: bool) -> bool:
+    """Whether the provider had set to work on a request that failed before any output."""
+    # AzureChatOpenAI raises this in place of a reply that was generated and then filtered.
+    if is_cancellation(error) or str(error).startswith("Azure has not provided the response"):
+        return True
+    kinds = _kinds(error)
+    return bool(kinds & _GAVE_UP_WAITING or (stream_opened and kinds & _BROKE_OFF))
+
+
+def rejected_reply(response: LLMResult | None) -> Mapping[str, Any] | None:
+    """The body of a successful response that the client refused, such as invalid JSON output."""
+    for generations in response.generations if response else ():
+        for generation in generations:
+            if isinstance(generation, ChatGeneration):
+                metadata = generation.message.response_metadata
+                body = metadata.get("body")
+                if metadata.get("status_code") == 200 and isinstance(body, Mapping):
+                    return None if body.get("error") and not body.get("usage") else body
+    return None
+
+
+def _kinds(error: BaseException | None) -> set[str]:
+    """The names of the classes of an error and of all its causes."""
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__
+    return {kind.__name__ for cause in causes for kind in type(cause).__mro__}

@@ -1,0 +1,156 @@
+"""What tokens cost: the user's own prices first, then the list that ships with genai-prices."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from datetime import datetime
+from decimal import Decimal, InvalidOperation, localcontext
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from langchain_tokenwindow.integrations.usage.records import EXACT
+from langchain_tokenwindow.integrations.usage.target import Target
+from langchain_tokenwindow.integrations.usage.tokens import Tokens
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+Rate = Decimal | float | str
+
+_DATE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
+# Whoever serves one of these makers' models is reselling it. Open weights cost what the host asks.
+_CLOSED = re.compile(r"gpt-(?!oss)|chatgpt|o\d|ft:|claude|gemini|grok")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Price:
+    """US dollars per million tokens. Cache reads and writes cost `input` unless given."""
+
+    input: Rate
+    output: Rate
+    cached_input: Rate | None = None
+    cache_write: Rate | None = None
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)):
+            rate = getattr(self, name)
+            if rate is None and name.startswith("cache"):
+                rate = self.input
+            object.__setattr__(self, name, _as_rate(name, rate))
+
+    def cost(self, tokens: Tokens) -> Decimal:
+        fresh = tokens.input - tokens.cache_read - tokens.cache_write
+        counts = (fresh, tokens.output, tokens.cache_read, tokens.cache_write)
+        rates = (self.input, self.output, self.cached_input, self.cache_write)
+        with localcontext(EXACT):
+            parts = (Decimal(rate or 0) * count for rate, count in zip(rates, counts, strict=True))
+            return sum(parts, Decimal(0)).scaleb(-6)
+
+
+class PriceList:
+    def __init__(self, own: Mapping[str, Price | Mapping[str, Any]]) -> None:
+        self._own = {name.lower(): _as_price(name, price) for name, price in own.items()}
+
+    def cost(
+        self, tokens: Tokens, model: str, target: Target, tier: str | None, when: datetime
+    ) -> Decimal | None:
+        """`None` if the model has no known price."""
+        if not tokens.input and not tokens.output:
+            return Decimal(0)
+        tokens = _consistent(tokens)
+        if self._own:
+            for name in (target.deployment, model, _DATE.sub("", model), target.requested):
+                if name and (price := self._own.get(name.lower())):
+                    return price.cost(tokens)
+        return _list_cost(tokens, model, target, tier, when)
+
+
+def _as_rate(name: str, rate: object) -> Decimal:
+    # By way of text, so that the float 0.1 is a tenth.
+    with suppress(InvalidOperation):
+        if (value := Decimal(str(rate))).is_finite() and value >= 0:
+            return value
+    raise ValueError(f"{name} must be dollars per million tokens, zero or more; got {rate!r}.")
+
+
+def _as_price(name: str, price: object) -> Price:
+    if isinstance(price, Mapping):
+        return Price(**price)
+    if isinstance(price, Price):
+        return price
+    raise TypeError(f"The price of {name!r} must be Price(input=..., output=...); got {price!r}.")
+
+
+def _consistent(tokens: Tokens) -> Tokens:
+    """Cut down any part that a server reports as larger than its whole."""
+    read = min(tokens.cache_read, tokens.input)
+    written = min(tokens.cache_write, tokens.input - read)
+    spoken = min(tokens.audio_output, tokens.output)
+    return tokens._replace(
+        cache_read=read,
+        cache_write=written,
+        cache_write_1h=min(tokens.cache_write_1h, written),
+        audio_input=min(tokens.audio_input, tokens.input - written),
+        audio_output=spoken,
+        reasoning=min(tokens.reasoning, tokens.output - spoken),
+    )
+
+
+def _list_cost(
+    tokens: Tokens, model: str, target: Target, tier: str | None, when: datetime
+) -> Decimal | None:
+    from genai_prices import Usage
+    from genai_prices.data_snapshot import get_snapshot
+
+    listed = _find(model.lower(), target.provider, target.url, get_snapshot().timestamp)
+    if listed is None:
+        return None
+    provider, info = listed
+    counts = {
+        "cache_read_tokens": tokens.cache_read,
+        "cache_write_tokens": tokens.cache_write,
+        "cache_write_1h_tokens": tokens.cache_write_1h,
+        "input_audio_tokens": tokens.audio_input,
+        "output_audio_tokens": tokens.audio_output,
+        "output_reasoning_tokens": tokens.reasoning,
+    }
+    usage = Usage(
+        input_tokens=tokens.input,
+        output_tokens=tokens.output,
+        **{kind: count for kind, count in counts.items() if count},
+    )
+    if tokens.audio_input:
+        # LangChain does not say how much of the audio was cached: take the least that is possible.
+        cached = tokens.cache_read + tokens.cache_write
+        usage.cache_audio_read_tokens = max(0, tokens.audio_input + cached - tokens.input)
+        usage.cache_audio_write_tokens = 0
+    price = info.calc_price(
+        usage,
+        provider,
+        genai_request_timestamp=when,
+        price_context={"service_tier": tier} if tier else None,
+    )
+    # The list has entries without a price, which come out as zero.
+    return price.total_price if price.total_price or info.id.endswith(":free") else None
+
+
+@lru_cache(maxsize=1024)
+def _find(
+    model: str, provider: str | None, url: str | None, _edition: datetime
+) -> "tuple[Provider, ModelInfo] | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    find = get_snapshot().find_provider_model
+    # ChatOpenAI calls itself "openai" wherever it points, so the address is the better witness.
+    if url:
+        with suppress(LookupError):
+            return find(model, None, None, url)
+    if provider and not (url and provider == "openai"):
+        with suppress(LookupError):
+            return find(model, None, provider, None)
+    bare = model.rpartition("/")[2]
+    if _CLOSED.match(bare):
+        with suppress(LookupError):
+            return find(bare, None, "openai" if bare.startswith("ft:") else None, None)
+    return None

@@ -1,0 +1,239 @@
+"""One model call, from its start to its record."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+
+from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.integrations.usage import failures
+from langchain_tokenwindow.integrations.usage.estimate import Estimator
+from langchain_tokenwindow.integrations.usage.prices import PriceList
+from langchain_tokenwindow.integrations.usage.records import CallUsage, Status
+from langchain_tokenwindow.integrations.usage.stream import Stream
+from langchain_tokenwindow.integrations.usage.target import Target
+from langchain_tokenwindow.integrations.usage.tokens import Tokens, read, service_tier
+from langchain_tokenwindow.strategies.base import SUMMARY_TAG
+
+logger = logging.getLogger("langchain_tokenwindow")
+
+_counter = lru_cache(maxsize=256)(TokenCounter)
+
+
+class Run:
+    """Collects what a call shows of itself, and counts only what the provider leaves out."""
+
+    def __init__(
+        self,
+        run_id: UUID,
+        prices: PriceList,
+        prompt: Sequence[BaseMessage] | str = (),
+        *,
+        serialized: Mapping[str, Any] | None = None,
+        invocation_params: Mapping[str, Any] | None = None,
+        tags: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        batch_size: int = 1,
+        **_: Any,
+    ) -> None:
+        settings = (serialized or {}).get("kwargs") or {}
+        self.id = run_id
+        self.started = datetime.now(UTC)
+        self.params = invocation_params or {}
+        self.tags = tuple(tags or ())
+        self.metadata = dict(metadata or ())
+        self.target = Target.of(settings, self.params, self.metadata)
+        self.answered: str | None = None
+        """The model that this call's reply names, or else the one that the last reply did."""
+        self.stream = Stream()
+        self.by_chunks = False
+        """Chunks have arrived, so protocol events would only repeat them."""
+        self.by_tokens = False
+        """The same for bare text, which says less than a chunk."""
+        self.prepaid = False
+        """Another call's usage includes this one's."""
+        self.closing = False
+        self._prices = prices
+        self._prompt = prompt
+        self._batched = batch_size > 1
+        self._responses_api = settings.get("use_responses_api")
+        self._live: tuple[Estimator, int] | None = None
+
+    @property
+    def pays_for_batch(self) -> bool:
+        """A text completion model reports the usage of a whole batch on its first prompt."""
+        return self._batched and isinstance(self._prompt, str) and any(self._reported())
+
+    def ended(self, result: LLMResult) -> CallUsage:
+        generations = [generation for choices in result.generations for generation in choices]
+        first = generations[0] if generations else None
+        message = first.message if isinstance(first, ChatGeneration) else None
+        metadata = dict(result.llm_output or ())
+        metadata.update((first and first.generation_info) or ())
+        metadata.update(message.response_metadata if message else ())
+        self.stream.metadata = metadata | self.stream.metadata
+        # Every choice carries the usage of the whole call.
+        usage = message.usage_metadata if isinstance(message, AIMessage) else None
+        if message and usage and usage.get("total_cost") == 0 and not self._wrote(message):
+            return self._record("cached", Tokens())
+        if self.prepaid:
+            return self._record("ok", Tokens())
+        final = usage or metadata.get("token_usage") or metadata.get("usage")
+        if final and isinstance(final, Mapping) and len(self.stream.reports) < 2:
+            self.stream.reports = [final]
+            self.stream.reported_at = len(self.stream.pieces)
+        return self._settle("ok", generations)
+
+    def failed(self, error: BaseException, partial: LLMResult | None) -> CallUsage:
+        stream = self.stream
+        status: Status = "cancelled" if failures.is_cancellation(error) else "failed"
+        if body := failures.rejected_reply(partial):
+            stream.metadata.update(body)
+            if isinstance(usage := body.get("usage"), Mapping) and (tokens := read(usage)).input:
+                return self._record(status, tokens, error=error)
+        answered = body or stream.pieces or stream.calls or stream.reasoned or stream.reports
+        if answered or failures.was_accepted(error, stream_opened=stream.arrivals > 0):
+            return self._settle(status, error=error)
+        return self._record(status, Tokens(), error=error)
+
+    def abandoned(self) -> CallUsage:
+        return self._settle("abandoned")
+
+    def running(self) -> CallUsage:
+        return self._settle("running")
+
+    def _wrote(self, message: BaseMessage) -> bool:
+        """An in-memory cache marks a hit on the very reply that the first call is yet to report."""
+        return self.by_chunks or str(self.id) in (message.id or "")
+
+    def _reported(self) -> Tokens:
+        """Add up increments, but take a running total once."""
+        total = Tokens()
+        for report in map(read, self.stream.reports):
+            # OpenAI's wire format has only totals. Elsewhere a total repeats the prompt's tokens.
+            running = self.target.provider in ("openai", "azure") or report.input >= total.input > 0
+            total = total.latest(report) if running else total.plus(report)
+        return total
+
+    def _settle(
+        self, status: Status, whole: Sequence[Generation] = (), error: BaseException | None = None
+    ) -> CallUsage:
+        stream, tokens = self.stream, self._reported()
+        complete = status == "ok" or stream.finished
+        said = stream.pieces or stream.calls or stream.refusal or any(map(_has_output, whole))
+        unseen = not said and stream.metadata.get("normalized_finish_reason") == "refusal"
+        if tokens.output:
+            # A report that text has followed is a running total that fell behind.
+            output_known = stream.reported_at == len(stream.pieces)
+        else:
+            output_known = bool(tokens.input) and complete and not said and not unseen
+        if tokens.input and output_known:
+            return self._record(status, tokens, error=error, lower_bound=not complete)
+
+        hidden = not complete or unseen or not self._prompt
+        try:
+            estimator, prompt = self._estimator(status, need_prompt=not tokens.input)
+            if not tokens.input:
+                tokens = tokens._replace(input=prompt)
+                hidden = hidden or estimator.hides_history
+            if not output_known:
+                output = self._count_output(estimator, status, whole, complete)
+                tokens = tokens._replace(output=max(tokens.output, output))
+                hidden = hidden or estimator.reasons or stream.reasoned
+        except Exception:
+            logger.exception("Could not count the tokens of run %s.", self.id)
+            hidden = True
+        return self._record(status, tokens, error=error, estimated=True, lower_bound=hidden)
+
+    def _estimator(self, status: Status, *, need_prompt: bool) -> tuple[Estimator, int]:
+        if status == "running" and self._live:
+            return self._live
+        host = "azure/" if self.target.provider == "azure" else ""
+        counter = _counter(host + self._model())
+        if not counter.known and self.target.requested:
+            counter = _counter(host + self.target.model(None))
+        # The counter is for the model that answered, whichever was asked for.
+        params = {**self.params, "model": None, "use_responses_api": self._used_responses_api()}
+        estimator = Estimator(counter, {k: v for k, v in params.items() if v is not None})
+        ready = estimator, estimator.prompt(self._prompt) if need_prompt else 0
+        if status == "running":
+            self._live = ready
+        return ready
+
+    def _count_output(
+        self, estimator: Estimator, status: Status, whole: Sequence[Generation], complete: bool
+    ) -> int:
+        stream = self.stream
+        if status == "running":
+            return estimator.so_far(stream)
+        # A model that passes on bare tokens shows its tool calls only in the final message.
+        if whole and not (self.by_chunks or stream.calls):
+            return sum(map(estimator.whole, whole))
+        if isinstance(self._prompt, str):
+            return estimator.plain(stream)
+        summarised = bool(self._used_responses_api())
+        return estimator.streamed(stream, complete=complete, summarised=summarised)
+
+    def _used_responses_api(self) -> bool | None:
+        metadata = self.stream.metadata
+        if metadata.get("object") == "response" or str(metadata.get("id")).startswith("resp_"):
+            return True
+        return False if "finish_reason" in metadata else self._responses_api
+
+    def _model(self) -> str:
+        self.answered = self.target.answered(self.stream.metadata) or self.answered
+        return self.target.model(self.answered)
+
+    def _service_tier(self) -> str | None:
+        """The tier that served the call, which need not be the one that was asked for."""
+        stream = self.stream
+        tier = stream.metadata.get("service_tier")
+        tier = tier or (service_tier(stream.reports[-1]) if stream.reports else None)
+        tier = tier or self.params.get("service_tier")
+        return tier if isinstance(tier, str) and tier != "auto" else None
+
+    def _record(
+        self,
+        status: Status,
+        tokens: Tokens,
+        *,
+        error: BaseException | None = None,
+        estimated: bool = False,
+        lower_bound: bool = False,
+    ) -> CallUsage:
+        model, tier = self._model(), self._service_tier()
+        cost = self._prices.cost(tokens, model, self.target, tier, self.started)
+        return CallUsage(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cached_input_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+            reasoning_tokens=tokens.reasoning,
+            known_cost=cost or Decimal(0),
+            unpriced_calls=int(cost is None),
+            estimated=estimated,
+            lower_bound=lower_bound,
+            run_id=self.id,
+            model=model,
+            status=status,
+            started=self.started,
+            summary=SUMMARY_TAG in self.tags,
+            service_tier=tier,
+            error=None if error is None else type(error).__name__,
+            tags=self.tags,
+            metadata=self.metadata,
+        )
+
+
+def _has_output(generation: Generation) -> bool:
+    if generation.text or not isinstance(generation, ChatGeneration):
+        return bool(generation.text)
+    message = generation.message
+    calls = isinstance(message, AIMessage) and (message.tool_calls or message.invalid_tool_calls)
+    return bool(calls or message.additional_kwargs.get("refusal"))

@@ -1,0 +1,154 @@
+"""What has arrived of a reply.
+
+LangChain's own merged message will not do: an interrupted `invoke` has none, and merging adds up
+running totals, repeats the model's name and loses the tool arguments as they were generated.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.messages.tool import tool_call_chunk
+
+
+class Stream:
+    """Every chunk passes through here, so it only files things away."""
+
+    __slots__ = (
+        "_last",
+        "_open_calls",
+        "arrivals",
+        "blanks",
+        "calls",
+        "metadata",
+        "pieces",
+        "reasoned",
+        "refusal",
+        "reported_at",
+        "reports",
+        "text",
+        "thinking",
+    )
+
+    def __init__(self) -> None:
+        self.arrivals = 0
+        self.blanks = 0
+        """Chunks in which LangChain passed nothing on."""
+        self.pieces: list[str] = []
+        """All that was generated, in order of arrival."""
+        self.text: list[str] = []
+        self.thinking: list[str] = []
+        self.calls: list[tuple[str, list[str]]] = []
+        self.refusal = ""
+        self.reasoned = False
+        self.metadata: dict[str, Any] = {}
+        self.reports: list[Mapping[str, Any]] = []
+        self.reported_at = 0
+        """How many pieces had arrived by the latest report of usage."""
+        self._open_calls: dict[object, tuple[object, list[str]]] = {}
+        self._last: object = None
+
+    def is_new(self, arrival: object) -> bool:
+        """False for the second delivery to a handler that is attached twice."""
+        if arrival is self._last:
+            return False
+        self._last = arrival
+        self.arrivals += 1
+        return True
+
+    def add_text(self, text: str) -> None:
+        self._add(self.text, text)
+
+    def add_chunk(self, message: BaseMessage, info: Mapping[str, Any] | None) -> None:
+        before = len(self.pieces)
+        if isinstance(content := message.content, str):
+            self._add(self.text, content)
+        else:
+            for block in content:
+                self._add_block(block)
+        if extra := message.additional_kwargs:
+            self._add_extra(extra)
+        if info:
+            self.metadata.update(info)
+        self.metadata.update(message.response_metadata)
+        if isinstance(message, AIMessageChunk):
+            for call in message.tool_call_chunks:
+                self._add_call(call["index"], call["id"], call["name"], call["args"])
+            if message.usage_metadata:
+                self._add_report(message.usage_metadata)
+        if len(self.pieces) == before and self.arrivals > 1 and not self.finished:
+            self.blanks += 1
+
+    def add_event(self, event: Mapping[str, Any]) -> None:
+        """Take an event of the content-block protocol."""
+        match event["event"]:
+            case "content-block-delta":
+                delta = event["delta"]
+                self._add(self.text, delta.get("text"))
+                self._add(self.thinking, delta.get("reasoning"))
+                if delta.get("args") and event["index"] in self._open_calls:
+                    self._add_call(event["index"], None, None, delta["args"])
+            case "content-block-start":
+                block = event["content"]
+                self.reasoned |= block["type"] == "reasoning"
+                if block["type"] in ("tool_call_chunk", "tool_call"):
+                    self._add_call(event["index"], block.get("id"), block.get("name"), None)
+            case "content-block-finish":
+                self.refusal = event["content"].get("refusal") or self.refusal
+            case "message-start" | "message-finish":
+                self.metadata.update(event.get("metadata") or ())
+                if usage := event.get("usage"):
+                    self._add_report(usage)
+
+    @property
+    def finished(self) -> bool:
+        return "finish_reason" in self.metadata or "normalized_finish_reason" in self.metadata
+
+    def message(self, metadata: Mapping[str, Any]) -> AIMessageChunk:
+        """The joined reply, with its tool arguments as they were generated."""
+        content: list[str | dict[str, Any]] = [{"type": "reasoning"}] if self.reasoned else []
+        if text := "".join(self.text) + self.refusal:
+            content.append({"type": "text", "text": text})
+        calls = [
+            tool_call_chunk(name=name, args="".join(arguments), id=f"call_{index}", index=index)
+            for index, (name, arguments) in enumerate(self.calls)
+        ]
+        return AIMessageChunk(
+            content=content, tool_call_chunks=calls, response_metadata=dict(metadata)
+        )
+
+    def _add(self, part: list[str], piece: object) -> None:
+        if piece and isinstance(piece, str):
+            part.append(piece)
+            self.pieces.append(piece)
+
+    def _add_block(self, block: str | dict[str, Any]) -> None:
+        if isinstance(block, str):
+            self._add(self.text, block)
+        elif (kind := block.get("type")) in ("reasoning", "thinking"):
+            self.reasoned = True
+            self._add(self.thinking, block.get(kind))
+        else:
+            # Version 1 content wraps the blocks that it has no standard form for.
+            inner = block["value"] if kind == "non_standard" else block
+            self._add(self.text, inner.get("text") or inner.get("refusal"))
+
+    def _add_extra(self, extra: Mapping[str, Any]) -> None:
+        self.reasoned |= "reasoning" in extra
+        self.refusal = extra.get("refusal") or self.refusal
+        self._add(self.thinking, extra.get("reasoning_content"))
+        if call := extra.get("function_call"):
+            self._add_call("function_call", None, call.get("name"), call.get("arguments"))
+
+    def _add_call(self, index: object, id_: object, name: str | None, piece: str | None) -> None:
+        known_id, arguments = self._open_calls.get(index, (None, None))
+        # Some servers give every call the same index, and others repeat the name on every chunk.
+        if arguments is None or (name and (index is None or (id_ and id_ != known_id))):
+            arguments = []
+            self._open_calls[index] = (id_, arguments)
+            self.calls.append((name or "", arguments))
+        self._add(arguments, piece)
+
+    def _add_report(self, usage: Mapping[str, Any]) -> None:
+        self.reports.append(usage)
+        self.reported_at = len(self.pieces)

@@ -1,0 +1,50 @@
+"""Which model a call went to."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Target(NamedTuple):
+    """What the client was told. Only the reply can say which model is really there."""
+
+    provider: str | None = None
+    url: str | None = None
+    deployment: str | None = None
+    requested: str | None = None
+    version: str | None = None
+
+    @classmethod
+    def of(
+        cls, settings: Mapping[str, Any], params: Mapping[str, Any], metadata: Mapping[str, Any]
+    ) -> "Target":
+        deployment = _text(params.get("azure_deployment"), params.get("deployment_name"))
+        requested = _text(params.get("model"), params.get("model_name"))
+        return cls(
+            provider=_text(metadata.get("ls_provider")),
+            url=_text(settings.get("azure_endpoint"), settings.get("openai_api_base")),
+            deployment=deployment,
+            requested=requested or (None if deployment else _text(metadata.get("ls_model_name"))),
+            version=_text(settings.get("model_version")),
+        )
+
+    def answered(self, metadata: Mapping[str, Any]) -> str | None:
+        """The model that a reply names, unless it only echoes the deployment's name."""
+        name = _text(metadata.get("model_name"), metadata.get("model"))
+        if name and self.version:
+            # AzureChatOpenAI appends the version to some replies, even to a name that has it.
+            name = name.removesuffix(f"-{self.version}")
+        return None if name == self.deployment else name
+
+    def model(self, answered: str | None) -> str:
+        """The best name that there is for the model."""
+        name = answered or self.requested
+        if name and self.version and self.version not in name:
+            return f"{name}-{self.version}"
+        return name or self.deployment or "unknown"
+
+
+def _text(*candidates: object) -> str | None:
+    for candidate in candidates:
+        if candidate and isinstance(candidate, str):
+            return candidate
+    return None

@@ -1,0 +1,84 @@
+"""A call's tokens by kind, read from any of the shapes in which providers report them."""
+
+from collections.abc import Mapping
+from operator import add
+from typing import Any, NamedTuple
+
+
+class Tokens(NamedTuple):
+    """`input` and `output` include the other kinds, as `cache_write` does `cache_write_1h`."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    audio_input: int = 0
+    audio_output: int = 0
+    reasoning: int = 0
+
+    def plus(self, other: "Tokens") -> "Tokens":
+        return Tokens._make(map(add, self, other))
+
+    def latest(self, other: "Tokens") -> "Tokens":
+        """Combine two readings of a running total, of which either may leave a kind out."""
+        return Tokens._make(map(max, self, other))
+
+
+def read(usage: Mapping[str, Any]) -> Tokens:
+    """Read LangChain's `usage_metadata`, or the `usage` of a response from either OpenAI API."""
+    sent = _count(usage, "input_tokens", "prompt_tokens")
+    received = _count(usage, "output_tokens", "completion_tokens")
+    if sent and received:
+        # Some compatible servers leave reasoning out of the completion but not out of the total.
+        received = max(received, _count(usage, "total_tokens") - sent)
+    inputs = _details(usage, "input_token_details", "input_tokens_details", "prompt_tokens_details")
+    outputs = _details(
+        usage, "output_token_details", "output_tokens_details", "completion_tokens_details"
+    )
+    if not inputs and not outputs:
+        return Tokens(sent, received)
+    # For Anthropic, `cache_creation` is zero whenever the writes are split by lifetime.
+    hourly = _count(inputs, "ephemeral_1h_input_tokens")
+    split = hourly + _count(inputs, "ephemeral_5m_input_tokens")
+    return Tokens(
+        sent,
+        received,
+        _count(inputs, *_CACHE_READ),
+        max(_count(inputs, *_CACHE_WRITE), split),
+        hourly,
+        _count(inputs, "audio", "audio_tokens"),
+        _count(outputs, "audio", "audio_tokens"),
+        _count(outputs, *_REASONING),
+    )
+
+
+def service_tier(usage: Mapping[str, Any]) -> str | None:
+    details = usage.get("input_token_details") or ()
+    return next((tier for tier in _TIERS if tier in details), None)
+
+
+# langchain-openai renames the details of a call that ran in one of these tiers.
+_TIERS = ("priority", "flex")
+_CACHE_READ, _CACHE_WRITE, _REASONING = (
+    (name, raw, *(f"{tier}_{name}" for tier in _TIERS))
+    for name, raw in (
+        ("cache_read", "cached_tokens"),
+        ("cache_creation", "cache_write_tokens"),
+        ("reasoning", "reasoning_tokens"),
+    )
+)
+
+
+def _count(values: Mapping[str, Any], *names: str) -> int:
+    for name in names:
+        if (value := values.get(name)) and isinstance(value, int | float) and value > 0:
+            return int(value)
+    return 0
+
+
+def _details(usage: Mapping[str, Any], *names: str) -> Mapping[str, Any]:
+    for name in names:
+        if details := usage.get(name):
+            return details if isinstance(details, Mapping) else {}
+    return {}
