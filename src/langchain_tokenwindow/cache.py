@@ -31,3 +31,8 @@ class SizedCache(Generic[V]):
     def setdefault(self, key: Hashable, value: V, size: int) -> V:
         with self._lock:
             return self._entries.setdefault(key, (value, size))[0]
+
+    def pop(self, key: Hashable) -> V | None:
+        with self._lock:
+            entry = self._entries.pop(key, None)
+        return None if entry is None else entry[0]

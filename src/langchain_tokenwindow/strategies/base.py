@@ -51,7 +51,9 @@ class Past:
     model: Runnable[Any, Any] | None = None
     """The chat model that the window fits for, without its tools."""
     budget: int = 0
-    """The window's budget for that model."""
+    """The budget of the whole request, as `Strategy.allowance` was given it."""
+    capacity: Callable[[Runnable[Any, Any]], int] = lambda model: 4096
+    """How many input tokens a model that the strategy calls can take."""
     config: RunnableConfig | None = None
 
 
