@@ -1,1 +1,58 @@
 """Keep a LangChain conversation inside the context window, and know what it cost."""
+
+from typing import TYPE_CHECKING
+
+from langchain_tokenwindow.counting import TokenCounter, calibrate
+from langchain_tokenwindow.integrations.runnable import RunnableWithMemory
+from langchain_tokenwindow.integrations.usage import (
+    CallUsage,
+    Price,
+    TokenUsageCallbackHandler,
+    Usage,
+)
+from langchain_tokenwindow.stores import InMemoryStore, Page, Store, StoreError, open_store
+from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
+from langchain_tokenwindow.strategies.relevance import Relevance
+from langchain_tokenwindow.strategies.summarize import Summarize
+from langchain_tokenwindow.window.report import ContextBudgetError, Fit
+from langchain_tokenwindow.window.token_window import TokenWindow
+
+if TYPE_CHECKING:
+    from langchain_tokenwindow.integrations.history import WindowedChatHistory
+
+__all__ = [
+    "CallUsage",
+    "ContextBudgetError",
+    "Fit",
+    "InMemoryStore",
+    "Page",
+    "Past",
+    "Price",
+    "Quote",
+    "Recall",
+    "Relevance",
+    "RunnableWithMemory",
+    "Store",
+    "StoreError",
+    "Strategy",
+    "Summarize",
+    "TokenCounter",
+    "TokenUsageCallbackHandler",
+    "TokenWindow",
+    "Truncate",
+    "Usage",
+    "WindowedChatHistory",
+    "calibrate",
+    "open_store",
+]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Loaded late, so that the rest works on a langchain-core without its base class.
+        if name != "WindowedChatHistory":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from langchain_tokenwindow.integrations.history import WindowedChatHistory
+
+        return WindowedChatHistory
