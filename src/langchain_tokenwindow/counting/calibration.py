@@ -8,7 +8,6 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.counting.identity import Identity
-from langchain_tokenwindow.counting.rules import Generation
 from langchain_tokenwindow.counting.settings import OUTPUT_LIMITS
 
 _WORD = "Hello"
@@ -30,8 +29,9 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     chat = counter._target.model
     if chat is None:
         raise TypeError(f"calibrate() calls the model, so it needs a chat model, not {model!r}.")
-    # Without its bindings and its cache, and with little to say.
-    brief = {key: 16 for key in OUTPUT_LIMITS if key in vars(chat)}
+    # Without its bindings or its cache, and with little to say unless it has a budget to think.
+    thinks = getattr(chat, "thinking", None)
+    brief = {key: 16 for key in OUTPUT_LIMITS if key in vars(chat) and not thinks}
     chat = chat.model_copy(update={**brief, "cache": False})
 
     user, assistant = HumanMessage(_WORD), AIMessage(_WORD)
@@ -55,14 +55,13 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     turn = max(0, with_turn - alone - 2 * word)
     message = turn // 2
     priming = with_system - 2 * (message + word)
-    rules = replace(
-        identity.model.generation.chat,
+    overheads = identity.model.generation.changed(
         message=message,
         assistant=turn % 2,
         priming=priming,
         default_system=alone - word - message - priming,
     )
-    measured = replace(identity.model, generation=Generation(rules, rules), scale=1.0, exact=True)
+    measured = replace(identity.model, generation=overheads, scale=1.0, exact=True)
     counter._shared.identity = Identity(measured, identity.own)
     if not borne_out():
         ratio = (with_sample - alone + word) / sample

@@ -25,11 +25,9 @@ class Costs:
         self._tariff = tariff
         self._openai = openai
         self._store = store
-        self._salt = hash(
-            (tariff.rules, tariff.vision, tariff.responses, tariff.assistant, openai, store)
-        )
+        self._salt = hash((tariff, openai, store))
 
-    def items(self, message: BaseMessage) -> list[Item]:
+    def _items(self, message: BaseMessage) -> list[Item]:
         if self._openai:
             return wire.openai_items(message, self._tariff.responses, self._store)
         return wire.generic_items(message)
@@ -81,14 +79,14 @@ class Costs:
             extra = fields["additional_kwargs"]
             parts += type(message), content, fields["name"], snapshot(extra) if extra else None
             if "tool_call_id" in fields:
-                parts.append(names.get(fields["tool_call_id"]))
+                parts += fields["tool_call_id"], names.get(fields["tool_call_id"])
             elif "tool_calls" in fields:
                 for call in fields["tool_calls"]:
                     names[call["id"]] = call["name"]
-                    parts += call["name"], snapshot(call["args"])
+                    parts += call["id"], call["name"], snapshot(call["args"])
                 for call in fields["invalid_tool_calls"]:
                     names[call["id"]] = call["name"]
-                    parts += call["name"], call["args"]
+                    parts += call["id"], call["name"], call["args"]
             else:
                 parts.append(fields.get("role"))
         key = hash(tuple(parts))
@@ -96,7 +94,7 @@ class Costs:
         return memo.get(key) or memo.put(key, self._price(group, names))
 
     def _price(self, group: list[BaseMessage], names: Mapping[Any, str]) -> tuple[int, ...]:
-        converted = [self.items(message) for message in group]
+        converted = [self._items(message) for message in group]
         prices = iter(self._tariff.price([item for items in converted for item in items], names))
         return tuple(sum(next(prices) for _ in items) for items in converted)
 

@@ -14,7 +14,10 @@ from langchain_tokenwindow.counting.models import Limits
 from langchain_tokenwindow.counting.tokenizer import adapt
 from langchain_tokenwindow.messages import as_messages
 
-_METERS = 64
+_METERS = 32
+_MESSAGES_ALONE = dict.fromkeys(
+    ("tools", "functions", "response_format", "output_format", "output_config", "instructions"), ()
+)
 
 
 @dataclass
@@ -37,6 +40,8 @@ class TokenCounter:
         self._target = settings.target_of(model)
         own = None if tokenizer is None else adapt(tokenizer)
         self._shared = _Shared(Identity(identify(self._target), own))
+        # What this model object says of itself, for when the shared identity knows no limit.
+        self._limits = self._shared.identity.model.limits
         self._meters: dict[Any, Meter] = {}
 
     @property
@@ -60,8 +65,7 @@ class TokenCounter:
 
     def __call__(self, messages: Any) -> int:
         """Count messages alone, without bound tools: a `token_counter=` for LangChain."""
-        plain = dict.fromkeys(("tools", "functions", "response_format", "instructions"), ())
-        return _total(self.meter(**plain), messages)
+        return _total(self.meter(**_MESSAGES_ALONE), messages)
 
     def count(
         self,
@@ -88,9 +92,8 @@ class TokenCounter:
             items = [{"role": "user", "content": items}]
         if not all(isinstance(item, Mapping) for item in items):
             raise TypeError("A request body holds dicts; pass LangChain messages to count().")
-        meter = Meter(
-            self._identity(None if self.known else body.get("model")), body, responses=responses
-        )
+        identity = self._identity(None if self.known else body.get("model"))
+        meter = Meter(identity, body, responses=responses)
         return meter.billed(meter.wire(items))
 
     def count_reply(self, message: BaseMessage | str, **request: Any) -> int:
@@ -111,23 +114,17 @@ class TokenCounter:
 
     def meter(self, /, **call_kwargs: Any) -> Meter:
         """A meter for calls with these keywords, laid over the model's own bindings."""
-        chosen = self._target.settings(call_kwargs)
+        target = self._target
+        chosen = target.settings(call_kwargs)
         key = self._shared.identity, settings.settings_key(chosen)
         meter = self._meters.get(key)
         if meter is None:
-            target = self._target
             identity = self._identity(chosen.get("model"))
             body, responses = settings.request_body(chosen, target)
-            openai = (
-                target.openai if target.model else identity.model.generation.chat.dialect != "json"
-            )
-            meter = Meter(
-                identity,
-                body,
-                responses=responses,
-                openai=openai or identity.model.exact,
-                azure=target.azure,
-            )
+            openai = identity.model.openai or (target.openai and target.model is not None)
+            meter = Meter(identity, body, responses=responses, openai=openai, azure=target.azure)
+            if not any(meter.limits):
+                meter.limits = self._limits
             if len(self._meters) >= _METERS:
                 self._meters.clear()
             self._meters[key] = meter
@@ -139,34 +136,42 @@ class TokenCounter:
         other._target = settings.target_of(model)
         other._meters = {}
         theirs, ours = identify(other._target), self._shared.identity
-        if theirs.family and theirs.family != ours.model.family:
-            other._shared = _Shared(
-                Identity(theirs, None if self.known or theirs.exact else ours.own)
-            )
+        if theirs.differs_from(ours.model):
+            # A tokenizer that was given with no model of its own is meant for this one.
+            own = None if self.known or theirs.exact else ours.own
+            other._shared = _Shared(Identity(theirs, own))
+        other._limits = theirs.limits
         return other
 
     def observe(self, reply: AIMessage, counted: int | None = None) -> None:
         """Learn from a reply: the model's name, and how the bill compares with a raw count."""
         identity = self._shared.identity
-        if identity.model.family is None:
-            metadata = reply.response_metadata
-            name = metadata.get("model_name") or metadata.get("model")
-            if isinstance(name, str) and name != identity.model.name:
-                learnt = models.resolve(name, self._target.azure)
-                if learnt.family:
-                    limits = learnt.limits if any(learnt.limits) else identity.model.limits
-                    self._shared.identity = Identity(replace(learnt, limits=limits), identity.own)
-                    return  # `counted` was by the rules that have just been replaced.
+        if identity.model.family is None and self._learn(reply.response_metadata):
+            return  # `counted` went by the rules that have just been replaced.
         if counted and not identity.exact and (usage := getattr(reply, "usage_metadata", None)):
             identity.estimate.observe(counted, usage["input_tokens"])
 
+    def _learn(self, metadata: Mapping[str, Any]) -> bool:
+        """Take up the name in a reply, and say whether that changed the rules."""
+        identity = self._shared.identity
+        name = metadata.get("model_name") or metadata.get("model")
+        if not isinstance(name, str) or name == identity.model.name:
+            return False
+        learnt = models.resolve(settings.versioned(name, self._target.model), self._target.azure)
+        limits = learnt.limits if any(learnt.limits) else identity.model.limits
+        if learnt.family:
+            self._shared.identity = Identity(replace(learnt, limits=limits), identity.own)
+            return True
+        identity.model = replace(identity.model, name=identity.model.name or name)
+        return False
+
     def _identity(self, name: Any) -> Identity:
         """Ours, unless a call names another model that we recognise."""
-        ours = self._shared.identity
-        if not isinstance(name, str) or name == self._target.name:
+        ours, target = self._shared.identity, self._target
+        if not isinstance(name, str) or name in (target.name, target.deployment):
             return ours
-        named = models.resolve(name, self._target.azure)
-        return Identity(named) if named.family and named.family != ours.model.family else ours
+        named = models.resolve(name, target.azure)
+        return Identity(named) if named.differs_from(ours.model) else ours
 
     def __repr__(self) -> str:
         return f"TokenCounter({self.model_name!r})"

@@ -40,27 +40,28 @@ class Estimate:
             return
         with self._lock:
             self._seen.append((int(counted), counted - doubt(counted), reported))
-            # The longest requests are the ones that resemble a full window.
-            longest = max(sure for _, sure, _ in self._seen)
-            ratios = [
-                100 * bill / sure
-                if 100 * bill > self._prior * raw
-                else min(100 * bill / sure, self._prior)
-                for raw, sure, bill in self._seen
-                if sure >= max(_TELLING, longest / 2)
-            ]
-            percent = max(100, _round_up(max(ratios, default=self._prior), _SCALE_STEP))
-            short = max(bill - raw * percent / 100 for raw, _, bill in self._seen)
-            offset = _round_up(max(0, short), _OFFSET_STEP)
+            (percent, offset), (was_percent, was_offset) = self._fit(), self.line
             # Rise at once, but do not come down for a single step.
-            was_percent, was_offset = self.line
-            covered = all(self.billed(raw) >= bill for raw, _, bill in self._seen)
             if (
-                not covered
+                any(self.billed(raw) < bill for raw, _, bill in self._seen)
                 or was_percent - percent > _SCALE_STEP
                 or was_offset - offset > _OFFSET_STEP
             ):
                 self.line = percent, offset
+
+    def _fit(self) -> tuple[int, int]:
+        # The longest requests are the ones that resemble a full window. A high guess must not
+        # pass for a cheap tokenizer, so the ratio falls only as far as the sure part shows.
+        longest = max(sure for _, sure, _ in self._seen)
+        ratios = [
+            max(100 * bill / raw, min(100 * bill / sure, self._prior))
+            for raw, sure, bill in self._seen
+            if sure >= max(_TELLING, longest / 2)
+        ]
+        # Never below the raw count: the next message may be in a dearer language.
+        percent = max(100, _round_up(max(ratios, default=self._prior), _SCALE_STEP))
+        short = max(bill - raw * percent / 100 for raw, _, bill in self._seen)
+        return percent, _round_up(max(0, short), _OFFSET_STEP)
 
 
 def _round_up(value: float, step: int) -> int:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from langchain_tokenwindow.counting.declarations import tools_text
 from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.rules import Rules
-from langchain_tokenwindow.counting.schemas import compact, format_text, tools_text
+from langchain_tokenwindow.counting.schemas import compact, format_text
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 
 # The server writes its own instructions for these, and adds what they find to the prompt.
-_SERVER_TOOL = 3_000
+_SERVER_TOOL = 4_500
+_CLIENT_TOOL = 150
+_THINKING = 32
 _HIDDEN_CONTEXT = ("previous_response_id", "conversation", "prompt", "web_search_options")
 
 
@@ -22,7 +25,7 @@ class Frame:
         self._rules = rules
         self._count = count = tokenizer.count
         tools = [*(body.get("tools") or ()), *(body.get("functions") or ())]
-        functions = [t.get("function", t) for t in tools if t.get("type", "function") == "function"]
+        functions = [t.get("function", t) for t in tools if _is_function(t)]
         schema = _response_schema(body)
         choice = body.get("tool_choice") or body.get("function_call")
 
@@ -43,17 +46,21 @@ class Frame:
                 self._fixed += count(f" to=functions.{self.forced}") + rules.named_choice
             elif rules.named_choice is not None and choice == "none":
                 self._fixed += 1
+            elif choice == "required":
+                self._fixed += rules.required_choice
         if schema:
             blocks.append(compact(schema) if rules.dialect == "json" else format_text(schema))
             self._fixed += Guess(rules.schema) if rules.dialect == "json" else rules.schema
             if rules.preamble == "merged" and not functions:
                 self._fixed += self.label
         for tool in tools:
-            if (kind := tool.get("type", "function")) != "function":
-                hidden = 200 if kind in ("custom", "namespace") else _SERVER_TOOL
+            if not _is_function(tool):
+                hidden = _CLIENT_TOOL if tool["type"] in ("custom", "namespace") else _SERVER_TOOL
                 self._fixed += Guess(hidden + count(compact(tool)))
         if any(body.get(key) is not None for key in _HIDDEN_CONTEXT):
             self._fixed += Guess(0)
+        if body.get("thinking"):
+            self._fixed += Guess(_THINKING)
 
         if rules.preamble == "merged":
             blocks = ["\n\n".join(blocks)] if blocks else []
@@ -70,13 +77,21 @@ class Frame:
         if system is None:
             return cost + (rules.message if rules.preamble == "merged" else 0)
         # The blank line may merge with the end of the text, and only with the end.
-        end = system[-64:]
-        return cost + self._count(f"{end}\n\n") - self._count(end) - (rules.preamble == "beside")
+        end = system[-256:]
+        if rules.preamble == "beside":
+            return cost + self._count(f"{end.rstrip()}\n\n") - self._count(end) - 1
+        return cost + self._count(f"{end}\n\n") - self._count(end)
+
+
+def _is_function(tool: Mapping[str, Any]) -> bool:
+    return tool.get("type", "function") == "function" or "input_schema" in tool
 
 
 def _response_schema(body: Mapping[str, Any]) -> Mapping[str, Any] | None:
     text = body.get("text")
-    spec = body.get("response_format") or (text.get("format") if isinstance(text, dict) else None)
+    nested = text.get("format") if isinstance(text, Mapping) else None
+    anthropic = body.get("output_format") or (body.get("output_config") or {}).get("format")
+    spec = body.get("response_format") or nested or anthropic
     if not isinstance(spec, Mapping) or spec.get("type") != "json_schema":
         return None
     schema: Mapping[str, Any] = spec.get("json_schema", spec)

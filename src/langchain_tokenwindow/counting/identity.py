@@ -1,7 +1,9 @@
 """Which model is being counted for, and what has been learnt about it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from langchain_tokenwindow.counting import models, tokenizer
 from langchain_tokenwindow.counting.estimate import Estimate
@@ -38,14 +40,21 @@ def identify(target: Target) -> Model:
             model = aliased
         elif aliased.family and not model.exact:
             model = replace(model, encoding=aliased.encoding)
-    if not model.family and (deployment := getattr(chat, "deployment_name", None)):
+    if not model.family and target.deployment:
         # A deployment's name is free text. Azure proposes the model's own, so one that is exactly
         # that lends its limits until a reply settles the matter, but never makes a count exact.
-        likely = models.resolve(deployment, target.azure)
+        likely = models.resolve(target.deployment, target.azure)
         model = replace(model, limits=likely.limits) if likely.exact else model
     profile = getattr(chat, "profile", None) or {}
-    # A profile's input limit is often the whole window, so the table's figures come first.
-    if not (model.limits.output_cap or model.exact) and (most := profile.get("max_input_tokens")):
-        window = max(most, model.limits.window or 0) if model.family else most
-        model = replace(model, limits=Limits(window, most, profile.get("max_output_tokens")))
+    if most := profile.get("max_input_tokens"):
+        model = replace(model, limits=_with_profile(model.limits, most, profile))
     return model
+
+
+def _with_profile(limits: Limits, most: int, profile: Mapping[str, Any]) -> Limits:
+    """A profile's input limit is often the whole window, so it may only lower a known one."""
+    output_cap = limits.output_cap or profile.get("max_output_tokens")
+    if limits.window is None or (limits.output_cap is None and most > limits.window):
+        return Limits(most, None, output_cap)
+    lower = most < (limits.input_cap or limits.window)
+    return Limits(limits.window, most if lower else limits.input_cap, output_cap)

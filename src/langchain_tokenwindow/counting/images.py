@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from langchain_tokenwindow.counting.guess import Guess
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -20,6 +22,9 @@ class Tiles:
         )
         return self.base + self.tile * across * down
 
+    def unshown(self, width: int, height: int, detail: str | None) -> int:
+        return Guess(self.cost(width, height, detail))
+
     def most(self, detail: str | None) -> int:
         return self.cost(2048, 768, detail)
 
@@ -35,6 +40,17 @@ class Patches:
     default: str = "high"
 
     def cost(self, width: int, height: int, detail: str | None) -> int:
+        return self._tokens(self._patches(width, height, detail))
+
+    def unshown(self, width: int, height: int, detail: str | None) -> int:
+        """A picture that never reaches the model still pays what the multiplier adds."""
+        patches = self._patches(width, height, detail)
+        return self._tokens(patches) - patches - 1
+
+    def most(self, detail: str | None) -> int:
+        return self._tokens(self._budget(detail))
+
+    def _patches(self, width: int, height: int, detail: str | None) -> int:
         budget = self._budget(detail)
         across, down = width / 32, height / 32
         if math.ceil(across) * math.ceil(down) > budget:
@@ -42,17 +58,15 @@ class Patches:
             # Then a little further, until one side is a whole number of patches.
             shrink = min(max(1, math.floor(side * shrink)) / side for side in (across, down))
             across, down = across * shrink - 1e-9, down * shrink - 1e-9
-        return self._tokens(min(budget, math.ceil(across) * math.ceil(down)))
-
-    def most(self, detail: str | None) -> int:
-        return self._tokens(self._budget(detail))
+        return min(budget, math.ceil(across) * math.ceil(down))
 
     def _budget(self, detail: str | None) -> int:
         level = self.default if detail in (None, "auto") else detail
         return self.original if self.original and level == "original" else self.budget
 
     def _tokens(self, patches: int) -> int:
-        return math.ceil(patches * self.multiplier - 1e-9) + 1
+        # The bills round up in floating point too: 300 patches at 1.62 make 487.
+        return math.ceil(patches * self.multiplier) + 1
 
 
 Vision = Tiles | Patches

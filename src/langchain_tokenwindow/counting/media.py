@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,11 +26,16 @@ _MAX_DEPTH = 32
 Count = Callable[[str], int]
 
 
-def block_cost(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
-    """The cost of a content block or input item that is neither text nor a function call."""
+def is_image(block: Mapping[str, Any]) -> bool:
+    kind = block.get("type", "image" if "image" in block else None)
+    return kind in ("image", "image_url", "input_image", "computer_screenshot")
+
+
+def opaque_cost(block: Mapping[str, Any], vision: Vision, count: Count) -> Guess:
+    """A high estimate for a block or input item that is not text, a picture or a call."""
     kind = str(block.get("type"))
-    if kind in ("image", "image_url", "input_image", "computer_screenshot"):
-        return _image(block, vision)
+    if kind == "tool_result":
+        return Guess(32 + _readable(block.get("content"), vision, count, 1), 0)
     if kind in ("file", "input_file", "document", "text-plain"):
         return Guess(_file(block, vision, count))
     if "audio" in kind:
@@ -45,11 +49,11 @@ def block_cost(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
     return Guess(_UNKNOWN + _readable(block, vision, count))
 
 
-def _image(block: Mapping[str, Any], vision: Vision) -> int:
+def image_cost(block: Mapping[str, Any], vision: Vision, *, shown: bool = True) -> int:
     holders = (block, block.get("image_url"), block.get("extras"))
     detail = next((h["detail"] for h in holders if isinstance(h, dict) and h.get("detail")), None)
     if size := _image_size(_inline(block)):
-        return vision.cost(*size, detail)
+        return vision.cost(*size, detail) if shown else vision.unshown(*size, detail)
     most = vision.most(detail)
     return most if most == vision.cost(1, 1, detail) else Guess(most)
 
@@ -60,13 +64,9 @@ def _image_size(data: bytes) -> tuple[int, int] | None:
     from PIL import Image
 
     try:
-        # Only the header is read, so Pillow's warning about huge pictures does not apply.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP")) as image,
-        ):
+        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
             return image.size
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except (OSError, ValueError, Warning, Image.DecompressionBombError):
         return None
 
 
@@ -130,8 +130,8 @@ def _readable(value: Any, vision: Vision, count: Count, depth: int = 0) -> int:
     if depth > _MAX_DEPTH or isinstance(value, bytes):
         return _UNKNOWN
     if isinstance(value, Mapping):
-        if depth and "image" in str(value.get("type")):
-            return _image(value, vision)
+        if is_image(value):
+            return image_cost(value, vision)
         value = [part for pair in value.items() for part in pair]
     if isinstance(value, list | tuple):
         return sum(_readable(inner, vision, count, depth + 1) + 1 for inner in value)

@@ -37,7 +37,10 @@ def snapshot(value: Any) -> Hashable:
         # Version 2 writes equal data alike, whichever objects happen to be shared.
         return marshal.dumps(value, 2)
     except ValueError:
-        return repr(value)
+        try:
+            return repr(value)
+        except RecursionError:
+            raise ValueError("A message or a tool is nested too deeply to be sent.") from None
 
 
 def outline(value: Any, depth: int = 3) -> Hashable:

@@ -37,7 +37,8 @@ class Meter:
         self._azure = azure
         self._frame = frame = Frame(body, rules, tokenizer, responses)
         assistant = rules.message + rules.assistant + (0 if responses else frame.label)
-        self._tariff = Tariff(rules, tokenizer, model.vision, responses, assistant)
+        image = rules.image_with_tools if frame.has_tools else 0
+        self._tariff = Tariff(rules, tokenizer, model.vision, responses, assistant, image)
         self._costs = Costs(self._tariff, openai=openai, store=body.get("store"))
         self._instructions = None
         if given := body.get("instructions") or body.get("system"):
@@ -57,7 +58,7 @@ class Meter:
         reasoning = body.get("reasoning")
         effort = reasoning.get("effort") if isinstance(reasoning, Mapping) else None
         effort = effort or body.get("reasoning_effort") or model.effort
-        self.reasons: bool = effort not in (None, "none")
+        self.reasons: bool = effort not in (None, "none") or bool(body.get("thinking"))
         """Whether the bill may include reasoning that the reply does not show."""
 
     def frame(self, first: BaseMessage | None) -> int:

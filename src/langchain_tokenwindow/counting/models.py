@@ -17,13 +17,17 @@ class Limits(NamedTuple):
     output_cap: int | None = None
 
 
+_NO_LIMITS = Limits()
+_GPT4_TILES = Tiles(85, 170)
+
+
 @dataclass(frozen=True)
 class Model:
     """The facts about a model."""
 
     generation: rules.Generation
-    limits: Limits = Limits()
-    vision: Vision = Tiles(85, 170)
+    limits: Limits = _NO_LIMITS
+    vision: Vision = _GPT4_TILES
     encoding: str = "o200k_base"
     effort: str | None = None
     """How hard it reasons unless told otherwise; `None` if it cannot."""
@@ -34,17 +38,26 @@ class Model:
     family: str | None = None
     """What the names of one model have in common; `None` if the name was not recognised."""
 
+    @property
+    def openai(self) -> bool:
+        return self.generation.chat.dialect != "json"
+
+    def differs_from(self, other: "Model") -> bool:
+        """Whether this is recognisably another model. An alias is not, beside its dated name."""
+        alias = re.match(rf"{re.escape(self.name or '')}-\d{{4}}", other.name or "")
+        return self.family not in (None, other.family) and not alias
+
 
 def _legacy(generation: rules.Generation, window: int, output_cap: int | None = None) -> Model:
     return Model(generation, Limits(window, None, output_cap), encoding="cl100k_base")
 
 
-def _o(vision: Vision = Tiles(75, 150), generation: rules.Generation = rules.O_SERIES) -> Model:
+def _o(vision: Vision, generation: rules.Generation = rules.O_SERIES) -> Model:
     return Model(generation, Limits(200_000, 200_000, 100_000), vision, effort="medium")
 
 
-def _gpt5(limits: Limits, vision: Vision, generation: rules.Generation = rules.GPT5) -> Model:
-    return Model(generation, limits, vision, effort="medium")
+def _gpt5(limits: Limits, vision: Vision, effort: str | None = "medium") -> Model:
+    return Model(rules.GPT5, limits, vision, effort=effort)
 
 
 _128K = Limits(128_000, None, 16_384)
@@ -55,6 +68,7 @@ _1050K = Limits(1_050_000, 922_000, 128_000)
 _TILES = Tiles(70, 140)
 _LARGE = Patches(1.2, budget=2_500, original=10_000)
 _FULL_SIZE = replace(_LARGE, default="original")
+_O1_PREVIEW = replace(_o(Tiles(75, 150), rules.O1_PREVIEW), exact=False)
 
 # A name takes the longest row that it starts with.
 _ROWS = {
@@ -72,22 +86,27 @@ _ROWS = {
     "gpt-4.1": Model(rules.GPT4, _1M),
     "gpt-4.1-mini": Model(rules.GPT4, _1M, Patches(1.62)),
     "gpt-4.1-nano": Model(rules.GPT4, _1M, Patches(2.46)),
-    "o1 o1-pro o3 o3-mini o3-pro": _o(),
-    "o1-preview": replace(_o(), limits=Limits(128_000, None, 32_768), exact=False),
-    "o1-mini": replace(_o(), limits=Limits(128_000, None, 65_536), exact=False),
+    "o1 o1-pro o3 o3-mini o3-pro": _o(Tiles(75, 150)),
+    "o1-preview": replace(_O1_PREVIEW, limits=Limits(128_000, None, 32_768)),
+    "o1-mini": replace(_O1_PREVIEW, limits=Limits(128_000, None, 65_536)),
     "o4-mini codex-mini": _o(Patches(1.72), rules.O4),
     "computer-use": replace(_o(Tiles(65, 129)), limits=Limits(8_192, None, 1_024), exact=False),
-    "gpt-5 gpt-5-pro gpt-5.1": _gpt5(_400K, _TILES),
+    "gpt-5 gpt-5-pro gpt-5.1-codex": _gpt5(_400K, _TILES),
     "gpt-5-mini gpt-5.1-codex-mini": _gpt5(_400K, Patches(1.2)),
     "gpt-5-nano": _gpt5(_400K, Patches(1.5)),
-    "gpt-5.2 gpt-5.2-pro gpt-5.3-codex": _gpt5(_400K, Patches(1.2)),
-    "gpt-5-chat": Model(rules.GPT5, _128K, _TILES),
+    "gpt-5-chat": _gpt5(_128K, _TILES, None),
+    "gpt-5.1": _gpt5(_400K, _TILES, "none"),
     "gpt-5.1-chat": _gpt5(_CHAT, _TILES),
+    "gpt-5.2": _gpt5(_400K, Patches(1.2), "none"),
+    "gpt-5.2-pro gpt-5.2-codex gpt-5.3-codex": _gpt5(_400K, Patches(1.2)),
     "gpt-5.2-chat gpt-5.3-chat": _gpt5(_CHAT, Patches(1.2)),
-    "gpt-5.4 gpt-5.4-pro": _gpt5(_1050K, _LARGE, rules.GPT5_4),
-    "gpt-5.4-mini gpt-5.4-nano": _gpt5(_400K, _LARGE),
+    "gpt-5.4": replace(_gpt5(_1050K, _LARGE, "none"), generation=rules.GPT5_4),
+    "gpt-5.4-pro": replace(_gpt5(_1050K, _LARGE), generation=rules.GPT5_4),
+    "gpt-5.4-mini gpt-5.4-nano": _gpt5(_400K, _LARGE, "none"),
     "gpt-5.5 gpt-5.5-pro": _gpt5(_1050K, _FULL_SIZE),
-    "gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna": _gpt5(_1050K, _FULL_SIZE),
+    "gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna": _gpt5(
+        _1050K, replace(_FULL_SIZE, original=30_000)
+    ),
 }
 _OPENAI = {name: model for names, model in _ROWS.items() for name in names.split()}
 _NEWER = replace(_OPENAI["gpt-5.6"], limits=Limits(), exact=False)
@@ -100,7 +119,7 @@ _OTHERS = {
     r"claude-(instant|[23]|\w+-4(-[0-6])?(-\d{8}|$|[-@:][a-z]))": replace(
         UNKNOWN, generation=rules.CLAUDE
     ),
-    "claude": replace(UNKNOWN, generation=rules.CLAUDE, vision=Patches(1.4, 3_600), scale=1.6),
+    "claude": replace(UNKNOWN, generation=rules.CLAUDE_4_7, vision=Patches(1.4, 3_600), scale=1.6),
 }
 
 _AZURE_LIMITS = {_1M: Limits(300_000, None, 32_768)}
@@ -121,7 +140,7 @@ def resolve(name: str | None, azure: bool = False) -> Model:
     if not name or not name.strip():
         return UNKNOWN
     bare = _PREFIX.sub("", name.strip().lower()).replace("gpt-35", "gpt-3.5")
-    if model := find_openai(bare):
+    if model := _find_openai(bare):
         limits = _AZURE_LIMITS.get(model.limits, model.limits) if azure else model.limits
         return replace(model, name=bare, limits=limits)
     listed, window = _look_up(name.strip().lower())
@@ -134,7 +153,7 @@ def resolve(name: str | None, azure: bool = False) -> Model:
     return replace(model, name=name.strip(), family=listed, limits=Limits(window))
 
 
-def find_openai(name: str) -> Model | None:
+def _find_openai(name: str) -> Model | None:
     """The row for a bare name. An unfamiliar ending may be another model, so it is inexact."""
     rows = [row for row in _OPENAI if re.match(rf"{re.escape(row)}($|[-:]|\.ft)", name)]
     if not rows:

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from langchain_core.exceptions import ContextOverflowError
+from langchain_core.exceptions import ContextOverflowError, OutputParserException
+from pydantic import ValidationError
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ _PROMPT = _any_of(
 )
 _PROMPT_EXTRAS = _any_of(r"# (?:in the (?:functions|tools)|of (?:tool|image) input)")
 _TOTAL = _any_of(
-    r"(?:resulted in|requested:?|contains|too long:|given:|length is|request has)(?: about| at least)? #"
-    r"(?! output)(?!\d)",
+    r"(?:resulted in|requested:?|contains|too long:|given:|length is|request has)"
+    r"(?: about| at least)? #(?! output|,?\d)",
     r"(?:token count|request|input|prompt) \((?:length )?#",
 )
 _COMPLETION = _any_of(
@@ -69,7 +70,8 @@ def read_overflow(error: BaseException) -> Overflow | None:
     """What an error says about a context overflow, or `None` if it is about something else."""
     cause: BaseException | None = error
     for _ in range(5):
-        if cause is None:
+        # A parser's error quotes the model's reply, which may say anything.
+        if cause is None or isinstance(cause, OutputParserException | ValidationError):
             break
         if overflow := _read(cause):
             return overflow

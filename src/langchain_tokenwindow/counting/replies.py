@@ -1,5 +1,7 @@
 """The completion tokens of a reply, as far as it shows them."""
 
+import re
+
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 
 from langchain_tokenwindow.counting.frame import Frame
@@ -37,7 +39,14 @@ def reply_cost(
         return cost + tariff.batch(calls) + rules.reply_batch
     if frame.forced and rules.named_choice is not None:
         return cost + count(calls[0].arguments) + rules.reply_text
+    if not tariff.responses and rules.dialect in ("namespace", "harmony") and _spaced(calls[0]):
+        return cost + tariff.batch(calls) + rules.reply_batch
     return cost + tariff.recipient(calls[0].name) + count(calls[0].arguments) + rules.reply_call
+
+
+def _spaced(call: Call) -> bool:
+    """Models write compact JSON. Spaces show that the server took a call out of the wrapper."""
+    return re.match(r'\{"[^"]*": ', call.arguments) is not None
 
 
 def _calls(message: BaseMessage) -> list[Call]:

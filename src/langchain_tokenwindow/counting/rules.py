@@ -1,7 +1,7 @@
 """What each generation of models adds around the text, measured on recorded bills."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Dialect = Literal["early", "namespace", "harmony", "json"]
 """How tool definitions are written into the prompt."""
@@ -28,12 +28,16 @@ class Rules:
     """Extra when parallel calls are switched off."""
     named_choice: int | None = None
     """Extra for forcing a function, beyond its name; `None` where `tool_choice` is free."""
+    required_choice: int = 0
     schema: int = 0
+    image_with_tools: int = 0
 
     call: int = 4
     result: int = 6
     stored_call: int = 0
     """Extra for a lone call that carries the id under which the server stored it."""
+    parallel_call: int = 0
+    """Extra for each of several calls that are billed one by one."""
     batch_call: int = 10
     batch_result: int | None = None
     """For the results of parallel calls; `None` where they are not billed as one."""
@@ -51,9 +55,8 @@ class Generation(NamedTuple):
     chat: Rules
     responses: Rules
 
-
-def _both(generation: Generation, **changes: int) -> Generation:
-    return Generation(*(replace(rules, **changes) for rules in generation))  # type: ignore[arg-type]
+    def changed(self, **changes: Any) -> "Generation":
+        return Generation(*(replace(rules, **changes) for rules in self))
 
 
 GPT4 = Generation(
@@ -71,13 +74,16 @@ GPT4 = Generation(
         reply_offered=1,
     ),
 )
-JUNE_2023 = GPT4._replace(chat=replace(GPT4.chat, dialect="early", named_choice=1, reply_call=5))
-MARCH_2023 = _both(JUNE_2023, message=5, name_replaces_role=True)
+JUNE_2023 = GPT4._replace(
+    chat=replace(GPT4.chat, dialect="early", named_choice=1, required_choice=2, reply_call=5)
+)
+MARCH_2023 = JUNE_2023.changed(message=5, name_replaces_role=True)
 
 O_SERIES = Generation(
     replace(GPT4.chat, priming=2, tools=0, reply_text=10, reply_call=14, reply_batch=20),
     replace(GPT4.responses, priming=2, tools=0, reply_text=6, reply_call=10, reply_batch=16),
 )
+O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)
 O4 = Generation(replace(O_SERIES.chat, call=10), replace(O_SERIES.responses, call=8, stored_call=0))
 
 _HARMONY = Rules(assistant=2, priming=2, dialect="harmony", call=7)
@@ -87,6 +93,7 @@ GPT5 = Generation(
         preamble="beside",
         tools=93,
         schema=4,
+        image_with_tools=1,
         result=9,
         batch_result=16,
         reply_text=3,
@@ -99,6 +106,7 @@ GPT5 = Generation(
         preamble="apart",
         tools=11,
         serial_tools=78,
+        stored_call=3,
         result=7,
         reply_text=4,
         reply_call=8,
@@ -106,7 +114,7 @@ GPT5 = Generation(
         reply_reasoning=2,
     ),
 )
-GPT5_4 = GPT5._replace(responses=replace(GPT5.responses, call=10))
+GPT5_4 = GPT5._replace(responses=replace(GPT5.responses, call=10, stored_call=0, parallel_call=5))
 
 # Other providers publish no rules. These cover the chat templates and tool preambles seen so far.
 _GENEROUS = Rules(
@@ -120,4 +128,5 @@ _GENEROUS = Rules(
     result=20,
 )
 OTHER = Generation(_GENEROUS, _GENEROUS)
-CLAUDE = _both(OTHER, message=4, priming=4, tools=500, schema=150, call=30, result=25)
+CLAUDE = OTHER.changed(message=4, priming=4, tools=500, schema=150, call=30, result=25)
+CLAUDE_4_7 = CLAUDE.changed(tools=300)

@@ -18,14 +18,15 @@ OUTPUT_LIMITS = (
     *("num_predict", "max_tokens_to_sample", "max_gen_len", "maxTokens"),
 )
 _NESTED = ("extra_body", "generation_config", "options", "inferenceConfig")
+_SCHEMAS = ("response_format", "output_format", "response_json_schema")
 _MATTERS = frozenset(
     (
         *("model", "tools", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
-        *("response_format", "text", "output_config", "output_format", "response_json_schema"),
+        *("text", "output_config", *_SCHEMAS),
         *("instructions", "system", "prompt", "previous_response_id", "conversation", "store"),
         *("use_responses_api", "use_previous_response_id", "output_version", "stream"),
         *("context_management", "include", "reasoning", "reasoning_effort", "truncation"),
-        *("web_search_options", "num_ctx", *OUTPUT_LIMITS, *_NESTED),
+        *("thinking", "web_search_options", "num_ctx", *OUTPUT_LIMITS, *_NESTED),
     )
 )
 _NAME_FIELDS = ("model_name", "model", "model_id")
@@ -39,6 +40,7 @@ class Target:
     model: Any = None
     bindings: tuple[Mapping[str, Any], ...] = ()
     azure: bool = False
+    deployment: str | None = None
     openai: bool = True
     """Whether requests are built by langchain-openai, as is assumed for a bare name."""
     fields: tuple[str, ...] = field(default=(), repr=False)
@@ -68,18 +70,26 @@ def target_of(model: Any) -> Target:
         raise TypeError(f"Expected a model's name or a chat model, got {type(model).__name__}.")
     chat, bindings = found
     kinds = {kind.__name__ for kind in type(chat).__mro__}
-    name = next((v for key in _NAME_FIELDS if isinstance(v := getattr(chat, key, None), str)), None)
-    version = getattr(chat, "model_version", None)
-    if name and version and version not in name:
-        name = f"{name}-{version.lstrip('-')}"
+    names = [
+        *(binding.get("model") for binding in reversed(bindings)),
+        *(getattr(chat, key, None) for key in _NAME_FIELDS),
+    ]
+    name = next((versioned(name, chat) for name in names if isinstance(name, str)), None)
     return Target(
         name,
         chat,
         bindings,
         azure="AzureChatOpenAI" in kinds or ".azure.com" in str(vars(chat).get("openai_api_base")),
+        deployment=getattr(chat, "deployment_name", None),
         openai="BaseChatOpenAI" in kinds,
         fields=tuple(key for key in vars(chat) if key in _MATTERS and key != "model"),
     )
+
+
+def versioned(name: str, chat: Any) -> str:
+    """Azure gives the version of an older model apart from its name."""
+    version = getattr(chat, "model_version", None)
+    return f"{name}-{version.lstrip('-')}" if version and version not in name else name
 
 
 def _find(
@@ -103,7 +113,7 @@ def _find(
     return next(filter(None, (_find(step, bindings) for step in inner)), None)
 
 
-def settings_key(settings: Mapping[str, Any]) -> Hashable:
+def settings_key(settings: dict[str, Any]) -> Hashable:
     """Equal for equal settings, and different once one of them has been mutated."""
     try:
         return hash(dumps(settings, 2))
@@ -127,14 +137,11 @@ def max_output(settings: Mapping[str, Any]) -> int | None:
 def request_body(settings: Mapping[str, Any], target: Target) -> tuple[dict[str, Any], bool]:
     """The request without its messages, and whether it goes to the Responses API."""
     body = dict(settings)
-    schema = body.get("response_format") or body.get("response_json_schema")
-    if anthropic := body.get("output_format") or body.get("output_config", {}).get("format"):
-        schema = anthropic.get("schema", anthropic) if isinstance(anthropic, dict) else anthropic
     if body.get("tools"):
         body["tools"] = [wire.tool(tool) for tool in body["tools"]]
         body["tool_choice"] = wire.tool_choice(body.get("tool_choice"), body["tools"])
     responses = target.openai and wire.uses_responses(body, target.name)
-    if schema:
+    if schema := next(filter(None, map(body.get, _SCHEMAS)), None):
         streamed = responses and bool(body.get("stream", getattr(target.model, "streaming", False)))
         body["response_format"] = wire.response_format(schema, streamed_responses=streamed)
     if isinstance(extra := body.get("extra_body"), Mapping):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.images import Vision
-from langchain_tokenwindow.counting.media import block_cost
+from langchain_tokenwindow.counting.media import image_cost, is_image, opaque_cost
 from langchain_tokenwindow.counting.rules import Rules
 from langchain_tokenwindow.counting.schemas import compact
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
@@ -50,15 +50,16 @@ def calls_in(item: Item) -> list[Call]:
         return [_call(item, item.get("call_id"), stored)]
     if item.get("function_call"):
         return [_call(item["function_call"], None)]
-    return [
-        _call(call.get("function") or call.get("custom") or {}, call.get("id"))
-        for call in item.get("tool_calls") or ()
-    ]
+    if calls := item.get("tool_calls"):
+        return [_call(c.get("function") or c.get("custom") or {}, c.get("id")) for c in calls]
+    content = item.get("content")
+    blocks = [b for b in content if isinstance(b, Mapping)] if isinstance(content, list) else []
+    return [_call(block, block.get("id")) for block in blocks if block.get("type") == "tool_use"]
 
 
 def _call(function: Item, call_id: str | None, stored: bool = False) -> Call:
-    arguments = function.get("arguments", function.get("input")) or ""
-    text = arguments if isinstance(arguments, str) else compact(arguments)
+    arguments = function.get("arguments", function.get("input"))
+    text = arguments or "" if isinstance(arguments, str | None) else compact(arguments)
     return Call(str(function.get("name")), text, call_id, stored)
 
 
@@ -83,6 +84,8 @@ class Tariff:
     responses: bool
     assistant: int
     """The overhead of an assistant's text message, which a response schema raises."""
+    image: int
+    """Extra for each picture."""
 
     def price(self, items: Sequence[Item], names: Mapping[Any, str] | None = None) -> list[int]:
         """One cost for each item. `names` gives the functions of calls that are not among them."""
@@ -101,9 +104,9 @@ class Tariff:
             elif item.get("type") == "function_call":
                 beside = items[max(at - 1, 0) : at + 2]
                 lone = sum(other.get("type") == "function_call" for other in beside) == 1
-                stored = self.rules.stored_call if lone and calls[0].stored else 0
-                costs.append(self._call(calls[0]) + stored)
-            elif "role" in item:
+                stored = self.rules.stored_call if calls[0].stored else 0
+                costs.append(self._call(calls[0]) + (stored if lone else self.rules.parallel_call))
+            elif "role" in item and item.get("type", "message") == "message":
                 costs.append(self._message(item, calls) + sum(map(self._call, calls)))
             else:
                 costs.append(self._media([item]))
@@ -142,10 +145,11 @@ class Tariff:
     def _result(self, item: Item, names: Mapping[Any, str]) -> int:
         text, blocks = split_content(item.get("output", item.get("content")))
         call_id = item.get("tool_call_id", item.get("call_id"))
-        name = names.get(call_id) if call_id else None
+        name = (names.get(call_id) if call_id else None) or item.get("name") or ""
         count = self.tokenizer.count
-        overhead = self._tool_overhead(self.rules.result) + count(name or item.get("name") or "")
-        return overhead + count(text) + self._media(blocks)
+        author = count(f"functions.{name}") - 1 if self.responses else count(name)
+        overhead = self._tool_overhead(self.rules.result)
+        return overhead + author + count(text) + self._media(blocks, in_result=True)
 
     def _batch_results(self, results: Sequence[Item]) -> list[int]:
         """The results of parallel calls are billed as one JSON list; share it out by length."""
@@ -159,11 +163,19 @@ class Tariff:
         for text, blocks in contents:
             share = tokens * (len(text) + 1) // length
             tokens, length = tokens - share, length - len(text) - 1
-            costs.append(share + self._media(blocks))
+            costs.append(share + self._media(blocks, in_result=True))
         return costs
 
     def _tool_overhead(self, tokens: int) -> int:
         return Guess(tokens, 0) if self.rules.dialect == "json" else tokens
 
-    def _media(self, blocks: Sequence[Item]) -> int:
-        return sum(block_cost(block, self.vision, self.tokenizer.count) for block in blocks)
+    def _media(self, blocks: Sequence[Item], *, in_result: bool = False) -> int:
+        # Chat Completions shows the model no picture in a tool result, yet bills a part of it.
+        shown = self.responses or not in_result or self.rules.dialect == "json"
+        count = self.tokenizer.count
+        return sum(
+            image_cost(block, self.vision, shown=shown) + self.image
+            if is_image(block)
+            else opaque_cost(block, self.vision, count)
+            for block in blocks
+        )

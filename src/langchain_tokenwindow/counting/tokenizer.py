@@ -11,7 +11,8 @@ from langchain_tokenwindow.counting.memo import Memo
 _PIECE = 32_768
 # Places where both vocabularies always start a new token.
 _BOUNDARY = re.compile(r'(?<=[^\W_])[ \n,.;:"。、，]|(?<=[A-Za-z])[0-9]')
-_WORDS = re.compile(r"[A-Z]?[a-z]{1,4}| (?=[A-Za-z])")
+_WORDS = re.compile(r" ?[A-Z]?[a-z]{1,3}")
+_COMMON = re.compile("[\u0400-\u04ff\u3040-\u30ff\u4e00-\u9fff\uac00-\ud7af]")
 
 
 class Tokenizer:
@@ -80,6 +81,5 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _by_bytes(text: str) -> int:
-    """With no vocabulary: a token for up to four letters of a word, and for every other byte."""
-    rest = _WORDS.sub(lambda match: "" if match[0] == " " else "x", text)
-    return len(rest.encode(errors="replace"))
+    """With no vocabulary: a token a byte, less what every vocabulary saves on common letters."""
+    return len(_WORDS.sub("x", text).encode(errors="replace")) - len(_COMMON.findall(text))

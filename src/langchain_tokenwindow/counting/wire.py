@@ -4,7 +4,6 @@ Only this module touches the private converters of langchain-openai: the public
 `convert_to_openai_messages` does not produce what is sent. Tests compare it with real requests.
 """
 
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting.memo import snapshot
-from langchain_tokenwindow.counting.schemas import compact
+from langchain_tokenwindow.counting.schemas import can_inline, compact
 from langchain_tokenwindow.counting.tariff import Item
 from langchain_tokenwindow.messages import role
 
@@ -24,13 +23,12 @@ def openai_items(message: BaseMessage, responses: bool, store: bool | None) -> l
     from langchain_openai.chat_models import _compat, base
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if responses:
-                return base._construct_responses_api_input([message], store=store)
-            if isinstance(message, AIMessage):
-                message = _compat._convert_from_v1_to_chat_completions(message)
-            return [base._convert_message_to_dict(message)]
-    except (ValueError, TypeError, KeyError, AttributeError):
+        if responses:
+            return base._construct_responses_api_input([message], store=store)
+        if isinstance(message, AIMessage):
+            message = _compat._convert_from_v1_to_chat_completions(message)
+        return [base._convert_message_to_dict(message)]
+    except (ValueError, TypeError, KeyError, AttributeError, Warning):
         # It is for the model to refuse what it cannot send; the count stays an estimate.
         return generic_items(message)
 
@@ -65,7 +63,7 @@ def uses_responses(settings: Mapping[str, Any], name: str | None) -> bool:
     )
 
 
-def definition_key(definition: Any) -> Hashable:
+def definition_key(definition: Any) -> Any:
     """Tells one tool or schema from another without the cost of converting it."""
     if isinstance(definition, Mapping):
         return snapshot(definition)
@@ -76,39 +74,46 @@ def definition_key(definition: Any) -> Hashable:
     return definition if isinstance(definition, Hashable) else repr(definition)
 
 
-def tool(definition: Any, strict: bool | None = None) -> dict[str, Any]:
+def tool(definition: Any) -> dict[str, Any]:
     """A tool in any form that `bind_tools` takes, as OpenAI's API has it."""
-    if isinstance(definition, dict) and definition.get("type", "object") != "object":
-        return definition
+    if isinstance(definition, dict):
+        if definition.get("type", "object") != "object":
+            return definition
+        if not {"name", "toolSpec"} & definition.keys() and not _convertible(definition):
+            return {"name": definition.get("title", ""), "parameters": definition}
     from langchain_core.utils.function_calling import convert_to_openai_tool
 
-    key = definition_key(definition), strict
+    key = definition_key(definition)
     if (converted := _converted.get(key)) is None:
-        if isinstance(definition, dict) and not {"name", "title", "toolSpec"} & definition.keys():
-            return {"type": "function", "function": {"name": "", "parameters": definition}}
-        converted = convert_to_openai_tool(definition, strict=strict)
+        converted = convert_to_openai_tool(definition)
         _converted.put(key, converted, 10 * len(compact(converted)))
     return converted
+
+
+def _convertible(schema: dict[str, Any]) -> bool:
+    """LangChain refuses a schema with no title, and would never finish with some references."""
+    return "title" in schema and can_inline(schema)
 
 
 def tool_choice(choice: Any, tools: list[dict[str, Any]]) -> Any:
     """The shorthands of `bind_tools`, spelt out."""
     if choice is True or choice == "any":
         return "required"
-    if any(choice == tool.get("function", tool).get("name") for tool in tools) and choice:
+    if choice and any(choice == tool.get("function", tool).get("name") for tool in tools):
         return {"type": "function", "function": {"name": choice}}
     return choice
 
 
 def response_format(schema: Any, *, streamed_responses: bool) -> Any:
     """A response format in any form that `with_structured_output` takes."""
-    if isinstance(schema, dict) and schema.get("type") in ("json_object", "text"):
+    if isinstance(schema, dict) and schema.get("type") in ("json_object", "json_schema", "text"):
         return schema
     from langchain_openai.chat_models import base
     from openai.lib._parsing import type_to_response_format_param
 
-    if isinstance(schema, dict) and not {"name", "title", "json_schema"} & schema.keys():
-        return {"type": "json_schema", "json_schema": {"name": "", "schema": schema}}
+    bare = isinstance(schema, dict) and "name" not in schema
+    if bare and not _convertible(schema):
+        return {"type": "json_schema", "name": schema.get("title", ""), "schema": schema}
     if not base._is_pydantic_class(schema):
         return base._convert_to_openai_response_format(schema)
     if streamed_responses or not hasattr(schema, "model_json_schema"):

@@ -1,0 +1,194 @@
+"""How often each counter equals the bill, and how long ours takes: `python -m benchmarks.accuracy`.
+
+litellm's column needs litellm installed.
+"""
+
+import contextlib
+import os
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from functools import cache
+from importlib.util import find_spec
+
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_openai import ChatOpenAI
+
+from benchmarks import data, recorded, vocabulary
+from langchain_tokenwindow.counting import Meter, TokenCounter, tokenizer
+
+FAMILIES = ("gpt-3", "gpt-4o", "gpt-4.", "gpt-4", "gpt-5", "o")
+LABELS = {"gpt-3": "gpt-3.5", "gpt-4.": "gpt-4.1, 4.5", "o": "o-series"}
+
+counter = cache(TokenCounter)
+chat_model = cache(lambda name: ChatOpenAI(model=name, api_key="unused"))
+
+
+def ours(row):
+    return counter(row["model"]).count_request(row["request"])
+
+
+def by_chat_openai(row):
+    return chat_model(row["model"]).get_num_tokens_from_messages(recorded.messages(row))
+
+
+def approximately(row):
+    return count_tokens_approximately(recorded.messages(row), tools=row["request"].get("tools"))
+
+
+def by_litellm(row):
+    import litellm
+
+    request = row["request"]
+    offered = {key: request.get(key) for key in ("tools", "tool_choice")}
+    return litellm.token_counter(model=row["model"], messages=request["messages"], **offered)
+
+
+def is_right(count, row):
+    with contextlib.suppress(Exception):  # A counter that raises has missed.
+        return count(row) == recorded.prompt_bill(row)
+    return False
+
+
+def table(heading, lines):
+    print(f"\n| {' | '.join(heading)} |\n{'|---' * len(heading)}|")
+    for line in lines:
+        print(f"| {' | '.join(map(str, line))} |")
+
+
+def share(flags):
+    flags = list(flags)
+    return f"{sum(flags) / len(flags):.2%}"
+
+
+def exactness(title, rows, counters):
+    groups = defaultdict(list)
+    for row in rows:
+        family = next(name for name in FAMILIES if row["model"].startswith(name))
+        hits = [is_right(count, row) for count in counters.values()]
+        for group in ((0, "all"), (1, row["kind"]), (2, LABELS.get(family, family))):
+            groups[group].append(hits)
+    table(
+        [title, "Calls", *counters],
+        (
+            [name, len(hits), *map(share, zip(*hits, strict=True))]
+            for (_, name), hits in sorted(groups.items())
+        ),
+    )
+
+
+def safety(rows):
+    """The margin as the window takes it off the model's limit, and off the smallest limit."""
+    real, tight = [], []
+    for row in rows:
+        model, count, bill = counter(row["model"]), ours(row), recorded.prompt_bill(row)
+        limit = model.limits.input_cap or model.limits.window
+        real.append(bill <= count + Meter.margin(limit, model.exact))
+        tight.append(bill <= count + Meter.margin(count, model.exact))
+    table(
+        ["Bill within count plus margin", "Calls", "Share"],
+        [
+            ["margin of the model's limit", len(rows), share(real)],
+            ["margin of a limit as small as the request", len(rows), share(tight)],
+        ],
+    )
+
+
+def claude():
+    rows = data.rows("usage/anthropic.jsonl.xz")
+    pairs = [(ours(row), row["total_input_tokens"]) for row in rows]
+    covered = share(bill <= count + Meter.margin(count, False) for count, bill in pairs)
+    excess = statistics.median(count / bill - 1 for count, bill in pairs)
+    table(
+        ["Claude, uncalibrated", "Calls", "Covered", "Median excess"],
+        [["margin of a limit as small as the request", len(rows), covered, f"{excess:.0%}"]],
+    )
+
+
+def replies(rows):
+    hits = defaultdict(list)
+    for row in rows:
+        bill, reasoning = recorded.reply_bill(row)
+        if reasoning or not row["reply"] or row["request"].get("n") not in (None, 1):
+            continue
+        request = {**row["request"], "model": None, "use_responses_api": row["api"] != "chat"}
+        count = counter(f"{row['host']}/{row['model']}").count_reply(recorded.reply(row), **request)
+        hits[row["api"]].append(abs(count - bill))
+    table(
+        ["Replies without reasoning", "Calls", "Exact", "Within 1"],
+        (
+            [api, len(off), share(by == 0 for by in off), share(by <= 1 for by in off)]
+            for api, off in hits.items()
+        ),
+    )
+
+
+def least_time(function, before):
+    times = []
+    for _ in range(9):
+        before()
+        start = time.thread_time()
+        function()
+        times.append(time.thread_time() - start)
+    return min(times) * 1000
+
+
+def histories(size=1000):
+    def texts(name):
+        return [m["content"] for chat in data.rows(name) for m in chat["messages"]][:size]
+
+    def chat(texts):
+        return [(AIMessage if i % 2 else HumanMessage)(text) for i, text in enumerate(texts)]
+
+    english = texts("recall/locomo.jsonl.xz")
+    rounds = [
+        message
+        for i, text in enumerate(english[: size // 2])
+        for message in (
+            AIMessage("", tool_calls=[{"id": f"c{i}", "name": "find", "args": {"q": text[:40]}}]),
+            ToolMessage(text, tool_call_id=f"c{i}"),
+        )
+    ]
+    chinese = chat(texts("recall/chinese.jsonl.xz"))
+    return {"English": chat(english), "Chinese": chinese, "tool calls": rounds}
+
+
+def speed():
+    model, caches = chat_model("gpt-4o"), tokenizer.named("o200k_base")
+
+    def forget():
+        caches.texts.clear()
+        caches.groups.clear()
+
+    def line(name, messages):
+        peer = least_time(lambda: model.get_num_tokens_from_messages(messages), forget)
+        cold = least_time(lambda: counter("gpt-4o").count(messages), forget)
+        warm = least_time(lambda: counter("gpt-4o").count(messages), lambda: None)
+        ratios = (f"{ms:.2f} ms ({peer / ms:.1f}x)" for ms in (cold, warm))
+        return [name, f"{peer:.2f} ms", *ratios]
+
+    heading = ["1,000 messages", "ChatOpenAI", "TokenCounter, cold", "TokenCounter, warm"]
+    table(heading, (line(*history) for history in histories().items()))
+
+
+def main():
+    warnings.simplefilter("ignore")
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+    vocabulary.register()
+    rows = [row for row in data.rows("usage/openai.jsonl.xz") if row["kind"] != "opaque"]
+    peers = {"ChatOpenAI": by_chat_openai, "count_tokens_approximately": approximately}
+    if find_spec("litellm"):
+        peers["litellm"] = by_litellm
+    chat = [row for row in rows if row["api"] == "chat"]
+    exactness("Chat Completions", chat, {"TokenCounter": ours, **peers})
+    exactness("Responses", [row for row in rows if row["api"] != "chat"], {"TokenCounter": ours})
+    safety(rows)
+    claude()
+    replies(rows)
+    speed()
+
+
+if __name__ == "__main__":
+    main()
