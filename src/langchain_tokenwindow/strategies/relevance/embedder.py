@@ -34,34 +34,36 @@ class Embedder:
     def query(self, text: str) -> Floats:
         return _decode(self._embed_query(text))
 
-    def documents(self, texts: Sequence[str]) -> list[Floats]:
+    def documents(self, texts: Sequence[str], dimensions: int) -> list[Floats]:
         """One batch: from the notes, else from the cache, else from the model."""
         inputs = list(map(_input, texts))
         distinct = list(dict.fromkeys(inputs))
         if self.notes is None or not inputs:
-            found = self._embed(distinct)
+            found = self._embed(distinct, dimensions)
         else:
             keys = {text: f"{self._prefix}:{digest(text).hex()}" for text in distinct}
             saved = zip(distinct, self.notes.get(list(keys.values())), strict=True)
             found = {text: vector for text, vector in saved if vector}
-            if fresh := self._embed([text for text in distinct if text not in found]):
+            if fresh := self._embed([text for text in distinct if text not in found], dimensions):
                 self.notes.put({keys[text]: vector for text, vector in fresh.items()})
             found |= fresh
         return [_decode(found[text]) for text in inputs]
 
-    def _embed(self, texts: list[str]) -> dict[str, bytes]:
+    def _embed(self, texts: list[str], dimensions: int) -> dict[str, bytes]:
         found = {text: vector for text in texts if (vector := self.cache.get(digest(text)))}
         if missing := [text for text in texts if text not in found]:
             twins = self.model.embed_documents, self.model.aembed_documents
-            vectors = _encode(bridge.call(*twins, missing, timeout=self.timeout), len(missing))
-            for text, vector in zip(missing, vectors, strict=True):
+            vectors = bridge.call(*twins, missing, timeout=self.timeout)
+            encoded = _encode(vectors, (len(missing), dimensions))
+            for text, vector in zip(missing, encoded, strict=True):
                 self.cache.put(digest(text), vector, len(vector) + 300)
                 found[text] = vector
         return found
 
     def _embed_query(self, text: str) -> bytes:
         twins = self.model.embed_query, self.model.aembed_query
-        return _encode([bridge.call(*twins, _input(text), timeout=self.timeout)], 1)[0]
+        vector = bridge.call(*twins, _input(text), timeout=self.timeout)
+        return _encode([vector], (1, len(vector)))[0]
 
     @cached_property
     def _prefix(self) -> str:
@@ -91,10 +93,10 @@ def _input(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _encode(vectors: Any, expected: int) -> list[bytes]:
+def _encode(vectors: Any, shape: tuple[int, int]) -> list[bytes]:
     rows = np.asarray(vectors, np.float64)
-    if rows.ndim != 2 or len(rows) != expected or not rows.size or not np.isfinite(rows).all():
-        raise ValueError(f"expected {expected} vectors of finite numbers, got shape {rows.shape}")
+    if rows.shape != shape or not rows.size or not np.isfinite(rows).all():
+        raise ValueError(f"expected finite numbers in the shape {shape}, got {rows.shape}")
     rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     return [row.tobytes() for row in rows.astype(_STORED)]
 

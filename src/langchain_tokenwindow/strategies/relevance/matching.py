@@ -15,6 +15,7 @@ _K1, _B = 1.2, 0.9
 _LONGEST = 8
 _NEARBY = (1 - np.abs(np.arange(-5, 6)) / 6).astype(np.float32)
 _NEARBY_TERMS = 16
+_MOST, _SEVERAL = 0.6, 1.1
 
 
 class Matcher:
@@ -36,6 +37,19 @@ class Matcher:
                 weights[term] = weight * rarity * (_PART_WEIGHT if term.startswith(PART) else 1)
         return dict(heapq.nlargest(limit, weights.items(), key=lambda item: item[1]))
 
+    def familiarity(self, terms: Mapping[str, float]) -> float:
+        """From 0 to 1, how surely the conversation has touched on what the terms are about.
+
+        It has if it knows most of them, or if one message has more than a rare word's worth.
+        """
+        whole = {term: weight for term, weight in terms.items() if not term.startswith(PART)}
+        if not (known := self.rarest(whole)):
+            return 0
+        rarest = math.log((self._view.size + 1) / 0.5)
+        unknown = sum(weight for term, weight in whole.items() if not self._view.frequency(term))
+        share = sum(known.values()) / (sum(known.values()) + unknown * rarest)
+        return min(max(share / _MOST, float(self.coverage(known).max()) / (_SEVERAL * rarest)), 1)
+
     def bm25(self, weights: Mapping[str, float]) -> Floats:
         scores = np.zeros(self._view.size, np.float32)
         for term, weight in weights.items():
@@ -51,12 +65,15 @@ class Matcher:
         return scores
 
     def nearby(self, weights: Mapping[str, float]) -> Floats:
-        """Coverage by each message together with those around it, the nearer the more."""
-        size, reach = self._view.size, len(_NEARBY) // 2
-        scores = np.zeros(size, np.float32)
-        for term, weight in list(weights.items())[:_NEARBY_TERMS]:
-            present = np.zeros(size + 2 * reach, np.float32)
-            present[self._view.postings(term)[0] + reach] = 1
-            density = np.correlate(present, _NEARBY)
-            scores += weight * density / (density + 0.5)
+        """Coverage by each message together with those around it."""
+        scores = np.zeros(self._view.size, np.float32)
+        for term in list(weights)[:_NEARBY_TERMS]:
+            density = around(self.coverage({term: 1}))
+            scores += weights[term] * density / (density + 0.5)
         return scores
+
+
+def around(values: Floats) -> Floats:
+    """Each message's value plus those of the messages around it, the nearer the more."""
+    reach = len(_NEARBY) // 2
+    return np.convolve(values, _NEARBY)[reach:-reach]

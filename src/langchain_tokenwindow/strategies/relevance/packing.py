@@ -5,12 +5,13 @@ from collections.abc import Callable
 from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Quote
 
 from .index import Floats
-from .passages import best_passage, passage_limit
+from .passages import best_passage
 from .ranking import Ranking, best_first
 
 _SHORTEST_PASSAGE = 24
+_LEAST_ROOM = 160
 _LEADS = 2
-_MISSES = 8
+_MISSES = 16
 # No tokenizer is expected to do this many times better than the rough count.
 _ROUGHNESS = 3
 
@@ -22,18 +23,22 @@ class Packer:
         self, past: Past, ranking: Ranking, tokens: Floats, read: Callable[[int], str]
     ) -> None:
         self._ranking, self._tokens, self._read, self._count = ranking, tokens, read, past.count
-        self._room = past.allowance
-        self._limit = passage_limit(past.allowance)
+        self._room = min(max(int(past.allowance * ranking.confidence), _LEAST_ROOM), past.allowance)
+        self._limit = max(past.allowance // 16, 96)
         self._chosen: dict[int, tuple[str | None, int]] = {}
 
     def pack(self) -> list[Quote]:
         self._lead_with_passages()
-        misses = 0
-        for position in self._ranking.order.tolist():
-            if self._room <= QUOTE_TOKENS or misses == _MISSES:
+        too_long: list[int] = []
+        for place, position in enumerate(self._ranking.order.tolist()):
+            if self._room <= QUOTE_TOKENS or len(too_long) == _MISSES:
                 break
-            if not self._take_whole(position) and not self._take_passage(position):
-                misses += 1
+            if not self._take_whole(position):
+                too_long.append(position)
+                if place < _LEADS:
+                    self._take_passage(position)
+        for position in too_long:
+            self._take_passage(position)
         scores = self._ranking.scores
         return [Quote(at, float(scores[at]), passage) for at, (passage, _) in self._chosen.items()]
 
@@ -53,18 +58,15 @@ class Packer:
             self._chosen[position], self._room = (None, cost), room - cost
         return cost <= room
 
-    def _take_passage(self, position: int, covering: float = 0) -> bool:
+    def _take_passage(self, position: int, covering: float = 0) -> None:
         limit = min(self._limit, self._room - QUOTE_TOKENS)
-        if position in self._chosen:
-            return True
         # Cutting a short message would save little and could turn its sense.
-        if limit < _SHORTEST_PASSAGE or self._tokens[position] < self._limit / 2:
-            return False
+        short = self._tokens[position] < self._limit / 2
+        if short or limit < _SHORTEST_PASSAGE or position in self._chosen:
+            return
         text, weights = self._read(position), self._ranking.weights
         passage, covered = best_passage(text, weights, limit, self._count)
-        if not passage or covered < covering:
-            return False
-        cost = self._count(passage) + QUOTE_TOKENS
-        self._chosen[position] = (passage, cost)
-        self._room -= cost
-        return True
+        if passage and covered >= covering:
+            cost = self._count(passage) + QUOTE_TOKENS
+            self._chosen[position] = (passage, cost)
+            self._room -= cost

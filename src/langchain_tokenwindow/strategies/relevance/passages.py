@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 
-from langchain_tokenwindow.strategies.base import QUOTE_TOKENS
-
 from .index import rough_tokens
 from .terms import terms
 
@@ -14,10 +12,7 @@ from .terms import terms
 _PIECE = re.compile(
     r".{1,160}?(?:[.!?؟।]\s+|[。！？\n]\s*|\Z)|.{1,100}[\s,，、]|.{1,60}", re.DOTALL
 )
-
-
-def passage_limit(allowance: int) -> int:
-    return min(max(allowance // 12, 96), allowance - QUOTE_TOKENS)
+_SHRED = re.compile(r".{1,16}[\s,，、]|.{1,16}", re.DOTALL)
 
 
 def best_passage(
@@ -27,7 +22,11 @@ def best_passage(
 
     The passage is verbatim, with "…" where text is left out. It is empty if nothing fits.
     """
-    pieces = _PIECE.findall(text)
+    pieces = [
+        part
+        for piece in _PIECE.findall(text)
+        for part in (_SHRED.findall(piece) if rough_tokens(piece) > limit * 0.4 else [piece])
+    ]
     matches = [weights.keys() & terms(piece) for piece in pieces]
     offsets = [0.0, *accumulate(map(rough_tokens, pieces))]
     start, end = _densest(matches, offsets, weights, limit)

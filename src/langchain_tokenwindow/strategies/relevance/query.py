@@ -23,6 +23,8 @@ class Query:
     """Each with its weight, before rarity is considered."""
     about: int
     """1 if it asks about the user ("my dog"), -1 if about the assistant ("your advice"), or 0."""
+    personal: bool
+    """Whether it asks about either or both, which only the conversation can answer."""
 
     @classmethod
     def of(cls, past: Past) -> "Query":
@@ -30,12 +32,12 @@ class Query:
         text = plain_text(past.question)
         words, unspaced = split(cues.without_requests(fold(text)))
         first, second = cues.persons(words, unspaced)
-        about = bool(first) - bool(second)
+        about, personal = bool(first) - bool(second), bool(first or second)
         own = dict.fromkeys(terms(text), 1.0)
         subject = _subject(terms_of(words, unspaced))
-        points_back = len(subject) <= 2 and not about and not POINTERS.isdisjoint(words)
+        points_back = len(subject) <= 2 and not personal and not POINTERS.isdisjoint(words)
         if subject and not points_back:
-            return cls(text, own, about)
+            return cls(text, own, about, personal)
 
         borrowed: dict[str, float] = {}
         for message in _looking_back(past):
@@ -46,7 +48,7 @@ class Query:
                 borrowed |= dict.fromkeys(found, 1.0)
                 text = f"{said}\n{text}"
                 break
-        return cls(text, borrowed | own if subject else borrowed, about)
+        return cls(text, borrowed | own if subject else borrowed, about, personal)
 
 
 def _subject(found: list[str]) -> set[str]:

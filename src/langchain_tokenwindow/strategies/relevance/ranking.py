@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from langchain_tokenwindow.strategies.base import QUOTE_TOKENS
 
 from .index import Flags, Floats, Positions, View
-from .matching import Matcher
-from .passages import passage_limit
+from .matching import Matcher, around
 from .query import Query
 from .terms import terms
 
@@ -19,10 +18,11 @@ T = TypeVar("T", bound=np.generic)
 
 WEIGHTS = {
     "match": 3.0,  # It has the question's words.
-    "meaning": 2.0,  # Its embedding is near the question's.
+    "meaning": 2.5,  # Its embedding is near the question's.
     "topic": 3.0,  # The messages around it have the question's words.
     "exchange": 1.5,  # It answers a match, or is what a match answers.
     "link": 2.5,  # It shares rare words with the best matches.
+    "latest": 2.0,  # It is its speaker's last word on the subject, and may overrule the rest.
     "speaker": 1.0,  # It is by the one whom the question is about.
     "novelty": 2.0,  # It brought something new.
     "personal": 0.75,  # Its speaker tells of themselves.
@@ -32,9 +32,11 @@ WEIGHTS = {
 
 _SEEDS, _SEED_TERMS, _SEED_CHARACTERS = 3, 12, 2000
 # The least of each signal that gives a message any bearing on the question.
-_SOME_MATCH, _SOME_LINK, _SOME_MEANING, _GOOD_MATCH = 0.08, 0.2, 0.5, 0.25
-_CLEAR_SIMILARITY = 0.3
+_SOME_MATCH, _SOME_LINK, _SOME_MEANING, _GOOD_MATCH = 0.08, 0.2, 0.4, 0.25
+_CLEAR_SIMILARITY = 0.35
 _LINK_FLOOR = 2.0
+_CAUTION = 3
+_NEAR_BEST = 0.75
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Ranking:
     """The terms by which to choose a passage."""
     coverage: Floats
     """How much of `weights` each message has."""
+    confidence: float = 1
+    """The share of the allowance that is worth spending."""
 
 
 def rank(
@@ -58,18 +62,19 @@ def rank(
     meaning = np.zeros_like(match) if similarity is None else _scaled(similarity, _CLEAR_SIMILARITY)
     direct = match if similarity is None else (match + meaning) / 2
     link = _links(matcher, view, query, direct, read)
-    cost = np.where(view.tokens > allowance, passage_limit(allowance), view.tokens) + QUOTE_TOKENS
+    near_best = direct > _NEAR_BEST * direct.max()
     signals = {
         "match": match,
         "meaning": meaning,
-        "topic": _scaled(matcher.nearby(weights)),
+        "topic": (2 * _scaled(matcher.nearby(weights)) + _scaled(around(direct**2))) / 3,
         "exchange": np.maximum(_shift(direct * view.asks, 1), _shift(direct, -1) * view.by_user),
         "link": link,
+        "latest": _last(near_best & view.by_user) | _last(near_best & ~view.by_user),
         "speaker": np.where(view.by_user, np.float32(query.about), np.float32(-query.about)),
         "novelty": view.novelty,
         "personal": view.personal,
         "standing": view.standing,
-        "brevity": -np.log(cost),
+        "brevity": -np.log(np.minimum(view.tokens, allowance) + QUOTE_TOKENS),
     }
     worth = np.zeros_like(match)
     for name, signal in signals.items():
@@ -82,7 +87,11 @@ def rank(
     bearing = np.where(alike, ~view.repeated, beside) & (view.tokens > 0)
     order = best_first(worth, bearing)
     scores = np.exp(worth - worth[order[0]]) if len(order) else worth
-    return Ranking(order, scores, weights, matcher.coverage(weights) * bearing)
+    # Something always comes top, even for a new subject that shares one stray word with the past.
+    familiarity = max(matcher.familiarity(query.terms), float(meaning.max()), query.personal)
+    return Ranking(
+        order, scores, weights, matcher.coverage(weights) * bearing, familiarity**_CAUTION
+    )
 
 
 def best_first(values: NDArray[np.floating], among: Flags, limit: int = 1024) -> Positions:
@@ -119,6 +128,12 @@ def _links(
 def _scaled(values: Floats, least: float = 1e-9) -> Floats:
     """As shares of the highest, or of `least` if none reaches it."""
     return values / np.float32(max(values.max(), least))
+
+
+def _last(flags: Flags) -> Flags:
+    last = np.zeros_like(flags)
+    last[np.flatnonzero(flags)[-1:]] = True
+    return last
 
 
 def _shift(values: NDArray[T], by: int) -> NDArray[T]:

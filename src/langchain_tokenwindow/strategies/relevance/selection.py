@@ -58,10 +58,12 @@ def _select(
         return quotable_text(past.evicted[position])
 
     view = memo.setdefault("index", Index()).view(past.evicted, past.settled)
+    if not view.tokens.any():
+        return Recall()
     similarity = warning = None
     if embedder and query.text.strip():
         try:
-            similarity = _similarity(past, memo, query, embedder)
+            similarity = _similarity(past, memo, view, query, embedder)
         except Exception as error:
             warning = f"Embedding failed, so messages were recalled by their words alone: {error!r}"
             logger.warning(warning)
@@ -72,18 +74,21 @@ def _select(
     return Recall(quotes=Packer(past, ranking, view.tokens, read).pack(), warning=warning)
 
 
-def _similarity(past: Past, memo: dict[str, Any], query: Query, embedder: Embedder) -> Floats:
+def _similarity(
+    past: Past, memo: dict[str, Any], view: View, query: Query, embedder: Embedder
+) -> Floats:
     asked = embedder.query(query.text)
-    vectors: Vectors = memo.setdefault("vectors", Vectors(len(asked)))
+    vectors: Vectors | None = memo.get("vectors")
+    if vectors is None or vectors.dimensions != len(asked):
+        vectors = memo["vectors"] = Vectors(len(asked))
     vectors.catch_up(past.evicted, past.settled, embedder)
-    return vectors.similarity(asked, past.settled)
+    return vectors.similarity(asked, view.tokens > 0)
 
 
 def _users_ranking(past: Past, view: View, query: Query, scorer: "Scorer") -> Ranking:
     texts = [text for text in map(quotable_text, past.evicted[: view.size]) if text]
     scores = np.zeros(view.size)
-    if texts:
-        scores[view.tokens > 0] = _checked(scorer(query.text, list(texts)), len(texts))
+    scores[view.tokens > 0] = _checked(scorer(query.text, list(texts)), len(texts))
     weights = Matcher(view).rarest(query.terms)
     return Ranking(best_first(scores, scores > 0), scores, weights, np.zeros_like(view.tokens))
 

@@ -6,13 +6,14 @@ import numpy as np
 from langchain_core.messages import BaseMessage
 
 from .embedder import BATCH, Embedder
-from .index import Floats, quotable_text
+from .index import Flags, Floats, quotable_text
 
 
 class Vectors:
     """A row for each message, of zeros where there is nothing to quote."""
 
     def __init__(self, dimensions: int) -> None:
+        self.dimensions = dimensions
         self._rows = np.zeros((0, dimensions), np.float32)
         self._size = 0
         # Half-precision values add exactly in doubles, so the order of additions cannot show.
@@ -20,34 +21,37 @@ class Vectors:
 
     @property
     def nbytes(self) -> int:
-        return self._rows.nbytes + self._total.nbytes
+        return self._rows.nbytes
 
     def catch_up(self, messages: Sequence[BaseMessage], size: int, embedder: Embedder) -> None:
         """Embed what is new. Batches that are done stay done if a later one fails."""
         if size > len(self._rows):
-            grown = np.zeros((size + size // 8, len(self._total)), np.float32)
+            grown = np.zeros((size + size // 8, self.dimensions), np.float32)
             grown[: self._size] = self._rows[: self._size]
             self._rows = grown
         for start in range(self._size, size, BATCH):
             end = min(start + BATCH, size)
             page = enumerate(map(quotable_text, messages[start:end]), start)
             if texts := {position: text for position, text in page if text}:
-                self._rows[list(texts)] = embedder.documents(list(texts.values()))
+                self._rows[list(texts)] = embedder.documents(list(texts.values()), self.dimensions)
             self._total += self._rows[start:end].sum(axis=0, dtype=np.float64)
             self._size = end
 
-    def similarity(self, query: Floats, size: int) -> Floats:
-        """Cosines about the conversation's mean, and 0 for any that is no nearer than the mean.
-
-        Taking the mean away removes what all the messages share, be it their subject or a bias
-        of the model, so that the same thresholds serve every model.
+    def similarity(self, query: Floats, quotable: Flags) -> Floats:
+        """From 0 to 1. Some models call any two texts 0.1 alike and others 0.8, so both the order
+        and the scale are taken relative to the conversation's mean vector.
         """
+        size = len(quotable)
         rows = self._rows[:size]
         total = self._total - self._rows[size : self._size].sum(axis=0, dtype=np.float64)
-        mean = (total / size).astype(np.float32)
+        mean = (total / quotable.sum()).astype(np.float32)
         to_query, to_mean = rows @ query, rows @ mean
         usual, square = mean @ query, mean @ mean
-        lengths = np.sqrt(np.maximum((1 - 2 * to_mean + square) * (1 - 2 * usual + square), 1e-4))
-        cosines: Floats = np.maximum(to_query - to_mean - usual + square, 0) / lengths
-        cosines[to_query <= max(usual, 0) + 1e-3] = 0
-        return cosines
+        # The cosine about the mean, but for a constant factor, without a centred copy of the rows.
+        centred = to_query - to_mean - usual + square
+        centred /= np.sqrt(np.maximum(1 - 2 * to_mean + square, 1e-4))
+        centred = np.maximum(centred, 0) * (quotable & (to_query > usual + 1e-3))
+        # The nearest scores by how far its plain cosine is from the usual one towards 1.
+        height = (to_query.max() - usual) / max(1 - usual, 0.05)
+        similarity: Floats = centred * np.float32(height / max(centred.max(), 1e-9))
+        return similarity

@@ -93,9 +93,8 @@ STANDING = _words(
 )
 
 # Snowball strips endings, so it cannot tell that "I bought" answers "what did I buy?".
-IRREGULAR = dict(
-    pair.split(":")
-    for pair in _words("""ate:eat became:become began:begin begun:begin bought:buy broke:break broken:break
+_FORMS = _words(
+    """ate:eat became:become began:begin begun:begin bought:buy broke:break broken:break
     brought:bring built:build came:come caught:catch children:child chose:choose chosen:choose
     drank:drink drawn:draw drew:draw driven:drive drove:drive eaten:eat fed:feed feet:foot fell:fall
     felt:feel flew:fly flown:fly forgot:forget fought:fight found:find gave:give given:give gone:go
@@ -103,5 +102,6 @@ IRREGULAR = dict(
     lost:lose made:make meant:mean men:man met:meet paid:pay ran:run rode:ride sang:sing sat:sit
     saw:see seen:see sent:send shot:shoot slept:sleep sold:sell spent:spend spoke:speak spoken:speak
     stole:steal swam:swim taken:take taught:teach teeth:tooth thought:think threw:throw took:take
-    went:go women:woman won:win wore:wear worn:wear written:write wrote:write""")
+    went:go women:woman won:win wore:wear worn:wear written:write wrote:write"""
 )
+IRREGULAR = dict(pair.split(":") for pair in _FORMS)
