@@ -8,6 +8,7 @@ from uuid import uuid4
 import pytest
 from langchain_core.runnables import RunnableLambda, RunnableParallel
 
+from langchain_tokenwindow import RunnableWithMemory
 from langchain_tokenwindow.integrations.usage import TokenUsageCallbackHandler, Usage, UsageReport
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, record, result, start, tokens
@@ -68,6 +69,18 @@ def test_a_run_that_ends_in_the_middle_of_another_s_posting_is_kept(usage, monke
     monkeypatch.setattr(UsageReport, "add", interrupted)
     record(usage)
     assert usage.total.calls == 2
+
+
+def test_memory_tells_the_handler_whose_conversation_it_is(server):
+    usage = TokenUsageCallbackHandler(group_by="session_id")
+    chat = RunnableWithMemory(server.openai())
+    for session in ("ana", "ben", "ana"):
+        list(chat.stream(QUESTION, {"callbacks": [usage], "configurable": {"session_id": session}}))
+    assert {name: total.calls for name, total in usage.by("session_id").items()} == {
+        "ana": 2,
+        "ben": 1,
+    }
+    assert tokens(usage.total) == billed(server)
 
 
 def test_groups_add_up_to_the_total(usage):

@@ -143,6 +143,15 @@ def test_streamed_choices_are_all_counted(server, usage, config, order):
     assert list(usage.by("model")) == ["gpt-4o-mini"]
 
 
+@pytest.mark.parametrize("ids", ["ab", "aa"])
+def test_each_streamed_choice_pays_for_its_own_call(server, usage, config, ids):
+    calls = [{"index": i, **tool_delta("{}", "weather", id=id_)} for i, id_ in enumerate(ids)]
+    ends = [{"index": index, "finish_reason": "tool_calls"} for index in range(2)]
+    server.edit = lambda _: chat_events([OPEN, *calls, *ends])
+    list(server.openai(n=2).bind_tools([WEATHER]).stream(QUESTION, config))
+    assert usage.total.output_tokens == 2 * (count(" to=functions.weather") + count("{}") + 4)
+
+
 def test_unstreamed_choices_are_all_counted(server, usage, config):
     server.edit = lambda body: {**body, "choices": body["choices"] * 3}
     server.openai(n=3).invoke(QUESTION, config)
@@ -209,6 +218,18 @@ def test_azure_echoing_the_deployment_does_not_hide_the_model(server, usage, con
     server.model = "prod-chat"
     list(server.azure(model="gpt-4o", use_responses_api=True).stream(QUESTION, config))
     assert usage.calls[0].model == "gpt-4o" and usage.total.cost > 0
+
+
+@pytest.mark.parametrize("way", ["stream", "events v3"])
+def test_a_model_that_keeps_its_chunks_from_the_callbacks_is_counted(usage, config, way):
+    call = {"name": "weather", "args": '{"city":', "id": "call_1", "index": 1}
+    chunks = [
+        AIMessageChunk("", tool_call_chunks=[call]),
+        AIMessageChunk("", tool_call_chunks=[{"args": '"Oslo"}', "index": 1}]),
+    ]
+    WAYS[way](Scripted(chunks=chunks), QUESTION, config)
+    reply = AIMessage("", tool_calls=[{"name": "weather", "args": {"city": "Oslo"}, "id": "1"}])
+    assert usage.total.output_tokens == TokenCounter(None).count_reply(reply)
 
 
 def test_a_text_model_is_counted(usage, config):

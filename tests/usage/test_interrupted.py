@@ -35,8 +35,14 @@ async def cancel_once(ready, work):
 
 
 async def drain(stream):
-    async for _ in await stream if asyncio.iscoroutine(stream) else stream:
+    async for _ in stream:
         pass
+
+
+async def drain_protocol(opening):
+    # Only leaving the block is sure to stop the graph.
+    async with await opening as stream:
+        await drain(stream)
 
 
 @pytest.mark.parametrize("how", ["close", "forget"])
@@ -51,6 +57,7 @@ def test_a_stream_closed_early_records_what_arrived(server, usage, config, how):
     assert (call.status, call.estimated, call.lower_bound) == ("cancelled", True, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*version=.v3.*deprecated")
 @pytest.mark.parametrize("way", ["ainvoke", "astream", "agent", "agent v3"])
 async def test_a_cancelled_task_records_what_arrived(server, usage, config, way):
     server.cut, server.stall = 4, True
@@ -60,7 +67,7 @@ async def test_a_cancelled_task_records_what_arrived(server, usage, config, way)
         "ainvoke": lambda: model.ainvoke(QUESTION, config),
         "astream": lambda: drain(model.astream(QUESTION, config)),
         "agent": lambda: drain(agent.astream(state, config, stream_mode="messages")),
-        "agent v3": lambda: drain(agent.astream_events(state, config, version="v3")),
+        "agent v3": lambda: drain_protocol(agent.astream_events(state, config, version="v3")),
     }[way]()
     await cancel_once(lambda: usage.total.output_tokens == count(SAID), work)
     await cancel_once(lambda: usage.calls, asyncio.sleep(60))

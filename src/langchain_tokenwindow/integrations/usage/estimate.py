@@ -73,6 +73,9 @@ class Estimator:
             in_turns = sum(self._count("".join(pieces[at::choices])) for at in range(choices))
             body = min(self._count("".join(pieces)), in_turns)
         names = [name for name, _ in stream.calls]
+        if not stream.text:
+            # Every choice made a call, though calls that share an id arrive looking like one.
+            names += names[-1:] * (choices - len(names))
         return body + sum(self._framing(names[at::choices], metadata) for at in range(choices))
 
     def _framing(self, names: Sequence[str], metadata: Mapping[str, Any]) -> int:

@@ -18,7 +18,6 @@ from langchain_tokenwindow.integrations.usage.ledger import UsageReport, group, 
 from langchain_tokenwindow.integrations.usage.prices import Price, PriceList
 from langchain_tokenwindow.integrations.usage.records import CallUsage, Usage
 from langchain_tokenwindow.integrations.usage.run import Run
-from langchain_tokenwindow.integrations.usage.stream import Stream
 from langchain_tokenwindow.integrations.usage.target import Target
 
 T = TypeVar("T")
@@ -159,21 +158,12 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         run_id: UUID,
         **kwargs: Any,
     ) -> None:
-        if (run := self._open.get(run_id)) is None:
-            return
-        if isinstance(chunk, ChatGenerationChunk):
-            if not run.by_chunks:
-                run.by_chunks, run.stream = True, Stream()
-            if run.stream.is_new(chunk):
-                run.stream.add_chunk(chunk.message, chunk.generation_info)
-        elif isinstance(token, str) and not run.by_chunks and run.stream.is_new(chunk or object()):
-            run.by_tokens = True
-            run.stream.add_text(token)
+        if run := self._open.get(run_id):
+            run.add_token(token, chunk)
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        run = self._open.get(run_id)
-        if run and not run.by_chunks and not run.by_tokens and run.stream.is_new(event):
-            run.stream.add_event(event)
+        if run := self._open.get(run_id):
+            run.add_event(event)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generation, LLMResult
 
 from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.integrations.usage import failures
@@ -18,12 +18,15 @@ from langchain_tokenwindow.integrations.usage.prices import PriceList
 from langchain_tokenwindow.integrations.usage.records import CallUsage, Status
 from langchain_tokenwindow.integrations.usage.stream import Stream
 from langchain_tokenwindow.integrations.usage.target import Target
-from langchain_tokenwindow.integrations.usage.tokens import Tokens, read, service_tier
+from langchain_tokenwindow.integrations.usage.tokens import Tokens, read
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 
 logger = logging.getLogger("langchain_tokenwindow")
 
 _counter = lru_cache(maxsize=256)(TokenCounter)
+
+# The ways in which a reply can arrive, from the least informative to the most.
+_NOTHING, _TOKENS, _EVENTS, _CHUNKS = range(4)
 
 
 class Run:
@@ -51,14 +54,11 @@ class Run:
         self.target = Target.of(settings, self.params, self.metadata)
         self.answered: str | None = None
         """The model that this call's reply names, or else the one that the last reply did."""
-        self.stream = Stream()
-        self.by_chunks = False
-        """Chunks have arrived, so protocol events would only repeat them."""
-        self.by_tokens = False
-        """The same for bare text, which says less than a chunk."""
+        self.stream = self._new_stream()
         self.prepaid = False
         """Another call's usage includes this one's."""
         self.closing = False
+        self._source = _NOTHING
         self._prices = prices
         self._prompt = prompt
         self._batched = batch_size > 1
@@ -68,7 +68,18 @@ class Run:
     @property
     def pays_for_batch(self) -> bool:
         """A text completion model reports the usage of a whole batch on its first prompt."""
-        return self._batched and isinstance(self._prompt, str) and any(self._reported())
+        return self._batched and isinstance(self._prompt, str) and any(self.stream.reported)
+
+    def add_token(self, token: object, chunk: object) -> None:
+        if isinstance(chunk, ChatGenerationChunk):
+            if self._listens(_CHUNKS, chunk):
+                self.stream.add_chunk(chunk.message, chunk.generation_info)
+        elif isinstance(token, str) and self._listens(_TOKENS, chunk or object()):
+            self.stream.add_text(token)
+
+    def add_event(self, event: Mapping[str, Any]) -> None:
+        if self._listens(_EVENTS, event):
+            self.stream.add_event(event)
 
     def ended(self, result: LLMResult) -> CallUsage:
         generations = [generation for choices in result.generations for generation in choices]
@@ -84,10 +95,10 @@ class Run:
             return self._record("cached", Tokens())
         if self.prepaid:
             return self._record("ok", Tokens())
+        # Where several chunks had usage, LangChain's sum of them may be wrong.
         final = usage or metadata.get("token_usage") or metadata.get("usage")
-        if final and isinstance(final, Mapping) and len(self.stream.reports) < 2:
-            self.stream.reports = [final]
-            self.stream.reported_at = len(self.stream.pieces)
+        if final and isinstance(final, Mapping) and self.stream.reports < 2:
+            self.stream.add_report(final, final=True)
         return self._settle("ok", generations)
 
     def failed(self, error: BaseException, partial: LLMResult | None) -> CallUsage:
@@ -108,23 +119,23 @@ class Run:
     def running(self) -> CallUsage:
         return self._settle("running")
 
+    def _listens(self, source: int, arrival: object) -> bool:
+        """Follow only the best source that the model offers, since each repeats the others."""
+        if source > self._source:
+            self._source, self.stream = source, self._new_stream()
+        return source == self._source and self.stream.is_new(arrival)
+
+    def _new_stream(self) -> Stream:
+        return Stream(only_totals=self.target.provider in ("openai", "azure"))
+
     def _wrote(self, message: BaseMessage) -> bool:
         """An in-memory cache marks a hit on the very reply that the first call is yet to report."""
-        return self.by_chunks or str(self.id) in (message.id or "")
-
-    def _reported(self) -> Tokens:
-        """Add up increments, but take a running total once."""
-        total = Tokens()
-        for report in map(read, self.stream.reports):
-            # OpenAI's wire format has only totals. Elsewhere a total repeats the prompt's tokens.
-            running = self.target.provider in ("openai", "azure") or report.input >= total.input > 0
-            total = total.latest(report) if running else total.plus(report)
-        return total
+        return self._source == _CHUNKS or str(self.id) in (message.id or "")
 
     def _settle(
         self, status: Status, whole: Sequence[Generation] = (), error: BaseException | None = None
     ) -> CallUsage:
-        stream, tokens = self.stream, self._reported()
+        stream, tokens = self.stream, self.stream.reported
         complete = status == "ok" or stream.finished
         said = stream.pieces or stream.calls or stream.refusal or any(map(_has_output, whole))
         unseen = not said and stream.metadata.get("normalized_finish_reason") == "refusal"
@@ -173,7 +184,7 @@ class Run:
         if status == "running":
             return estimator.so_far(stream)
         # A model that passes on bare tokens shows its tool calls only in the final message.
-        if whole and not (self.by_chunks or stream.calls):
+        if whole and not (self._source == _CHUNKS or stream.calls):
             return sum(map(estimator.whole, whole))
         if isinstance(self._prompt, str):
             return estimator.plain(stream)
@@ -192,10 +203,7 @@ class Run:
 
     def _service_tier(self) -> str | None:
         """The tier that served the call, which need not be the one that was asked for."""
-        stream = self.stream
-        tier = stream.metadata.get("service_tier")
-        tier = tier or (service_tier(stream.reports[-1]) if stream.reports else None)
-        tier = tier or self.params.get("service_tier")
+        tier = self.stream.metadata.get("service_tier") or self.params.get("service_tier")
         return tier if isinstance(tier, str) and tier != "auto" else None
 
     def _record(

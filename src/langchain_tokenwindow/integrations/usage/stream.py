@@ -10,27 +10,14 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.tool import tool_call_chunk
 
+from langchain_tokenwindow.integrations.usage.tokens import Tokens, read, service_tier
+
 
 class Stream:
     """Every chunk passes through here, so it only files things away."""
 
-    __slots__ = (
-        "_last",
-        "_open_calls",
-        "arrivals",
-        "blanks",
-        "calls",
-        "metadata",
-        "pieces",
-        "reasoned",
-        "refusal",
-        "reported_at",
-        "reports",
-        "text",
-        "thinking",
-    )
-
-    def __init__(self) -> None:
+    def __init__(self, *, only_totals: bool = False) -> None:
+        self._only_totals = only_totals
         self.arrivals = 0
         self.blanks = 0
         """Chunks in which LangChain passed nothing on."""
@@ -42,7 +29,8 @@ class Stream:
         self.refusal = ""
         self.reasoned = False
         self.metadata: dict[str, Any] = {}
-        self.reports: list[Mapping[str, Any]] = []
+        self.reported = Tokens()
+        self.reports = 0
         self.reported_at = 0
         """How many pieces had arrived by the latest report of usage."""
         self._open_calls: dict[object, tuple[object, list[str]]] = {}
@@ -75,7 +63,7 @@ class Stream:
             for call in message.tool_call_chunks:
                 self._add_call(call["index"], call["id"], call["name"], call["args"])
             if message.usage_metadata:
-                self._add_report(message.usage_metadata)
+                self.add_report(message.usage_metadata)
         if len(self.pieces) == before and self.arrivals > 1 and not self.finished:
             self.blanks += 1
 
@@ -98,11 +86,21 @@ class Stream:
             case "message-start" | "message-finish":
                 self.metadata.update(event.get("metadata") or ())
                 if usage := event.get("usage"):
-                    self._add_report(usage)
+                    self.add_report(usage)
+
+    def add_report(self, usage: Mapping[str, Any], *, final: bool = False) -> None:
+        """Add up increments, but take a running total once. A total repeats the prompt's tokens."""
+        report, before = read(usage), Tokens() if final else self.reported
+        running = self._only_totals or report.input >= before.input > 0
+        self.reported = before.latest(report) if running else before.plus(report)
+        self.reports += 1
+        self.reported_at = len(self.pieces)
+        if tier := service_tier(usage):
+            self.metadata["service_tier"] = tier
 
     @property
     def finished(self) -> bool:
-        return "finish_reason" in self.metadata or "normalized_finish_reason" in self.metadata
+        return any(map(self.metadata.get, ("finish_reason", "normalized_finish_reason")))
 
     def message(self, metadata: Mapping[str, Any]) -> AIMessageChunk:
         """The joined reply, with its tool arguments as they were generated."""
@@ -148,7 +146,3 @@ class Stream:
             self._open_calls[index] = (id_, arguments)
             self.calls.append((name or "", arguments))
         self._add(arguments, piece)
-
-    def _add_report(self, usage: Mapping[str, Any]) -> None:
-        self.reports.append(usage)
-        self.reported_at = len(self.pieces)
