@@ -8,6 +8,11 @@ DURABLE = ["sqlite", "postgres", "redis"]
 BORROWED = ["sqlite-engine", "postgres-engine", "redis-client"]
 
 
+def pytest_itemcollected(item):
+    # Forking while threads run is what some of these tests are about.
+    item.add_marker(pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"))
+
+
 @pytest.fixture
 def new_url(request, tmp_path):
     """Makes the URL of an empty database of some kind."""

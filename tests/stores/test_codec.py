@@ -154,6 +154,13 @@ def test_what_would_be_written_but_not_read_is_refused():
         encode(HumanMessage("", **{"$": ["uuid", "0" * 32]}))
 
 
+@pytest.mark.parametrize("given", [{}, {"id": None}, {"id": "7"}])
+def test_a_message_keeps_its_id_or_its_lack_of_one(given):
+    message = HumanMessage("Hi", **given)
+    assert decode(encode(message)).id == message.id
+    assert decode(b'{"type":"human","content":"Hi"}').id is None
+
+
 def test_tool_calls_that_were_removed_stay_removed():
     raw = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
     message = AIMessage("", additional_kwargs={"tool_calls": raw})

@@ -62,7 +62,9 @@ class Backend(Store):
         epoch, length, bodies = self._read(_slot(session_id), start, stop)
         span = range(length)[start:stop]
         if len(bodies) != len(span):
-            raise StoreError(f"Messages of this conversation were removed from {self!r} by hand.")
+            raise StoreError(
+                f"Some of this conversation is missing from {self!r}. Restore or clear it."
+            )
         return Page(epoch, length, span.start, list(map(decode, bodies)))
 
     def append(self, session_id: SessionId, messages: Any) -> str:

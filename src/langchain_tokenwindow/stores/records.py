@@ -65,7 +65,8 @@ def from_record(record: dict[str, Any]) -> BaseMessage:
 
 @cache
 def _defaults(kind: str) -> dict[str, Any]:
-    return {
+    defaults = {
         name: _REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
         for name, field in _CLASSES[kind].model_fields.items()
     }
+    return defaults | {"id": None}  # Its own default is a new id each time.

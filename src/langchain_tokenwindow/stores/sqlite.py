@@ -51,6 +51,8 @@ def _close(connection: _Connection, lock: Lock) -> None:
 class SQLiteStore(SQLStore, ForkAware):
     """One connection, which threads take in turn: SQLite has a single writer in any case."""
 
+    _release: "weakref.finalize[..., SQLiteStore]"
+
     def __init__(self, path: str, timeout: float = LOCK_TIMEOUT) -> None:
         self._path = path
         self._timeout = timeout

@@ -1,0 +1,146 @@
+"""Whole turns on each store: fresh, flat, bounded and never blocking."""
+
+import asyncio
+import gc
+import sys
+import threading
+
+import psycopg
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
+
+from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
+from langchain_tokenwindow.integrations import stored
+from langchain_tokenwindow.stores import backend, open_store
+from langchain_tokenwindow.stores.sql import _READ
+from tests.stores.helpers import run_processes, turn, turns_in
+
+ANA = {"configurable": {"session_id": "ana"}}
+
+
+@pytest.fixture
+def model(server):
+    return ChatOpenAI(model="gpt-4o-mini", base_url=server.url, api_key="key")
+
+
+@pytest.fixture
+def window():
+    return TokenWindow("gpt-4o-mini", max_input_tokens=1000)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Every message that is read from a store."""
+    bodies, decode = [], backend.decode
+    monkeypatch.setattr(backend, "decode", lambda body: bodies.append(body) or decode(body))
+    return bodies
+
+
+def test_a_worker_sees_anothers_writes_and_clears(url, window):
+    def elsewhere(action):
+        run_processes(lambda _: action(WindowedChatHistory("ana", window, store=url)), 1)
+
+    history = WindowedChatHistory("ana", window, store=url)
+    history.add_messages(turn(1))
+    assert history.messages == turn(1)
+    elsewhere(lambda other: other.add_messages(turn(2)))
+    assert history.messages == turn(1) + turn(2)
+    elsewhere(lambda other: (other.clear(), other.add_messages(turn(3) + turn(4))))
+    assert history.messages == turn(3) + turn(4)
+    elsewhere(lambda other: other.clear())
+    assert history.messages == []
+
+
+@pytest.mark.xfail(strict=True, reason="the worker threads of bridge.py do not survive a fork")
+def test_forked_workers_serve_async_calls(new_url, window):
+    history = WindowedChatHistory("ana", window, store=new_url("sqlite"))
+    asyncio.run(history.aadd_messages(turn("parent")))
+
+    def serve(number):
+        asyncio.run(asyncio.wait_for(history.aadd_messages(turn(number)), 5))
+
+    run_processes(serve, 2)
+    assert sorted(turns_in(history.transcript)) == ["0", "1", "parent"]
+
+
+def test_a_turn_reads_only_new_messages(own_store, model, window, decoded):
+    own_store.append("ana", [message for number in range(500) for message in turn(number)])
+    chat = RunnableWithMemory(model, window, store=own_store)
+    chat.invoke("Hello", ANA)
+    decoded.clear()
+    for _ in range(10):
+        chat.invoke("Hello", ANA)
+    assert len(decoded) <= 2 * 10
+
+
+def test_opening_reads_no_more_of_a_long_conversation(model, window, decoded):
+    chat, read = RunnableWithMemory(model, window), []
+    for length in (1000, 100_000):
+        chat.store.append(length, turn(1) * (length // 2))
+        decoded.clear()
+        chat.invoke("Hello", {"configurable": {"session_id": length}})
+        read.append(len(decoded))
+    assert read[1] <= 2 * read[0] < 1000
+
+
+def test_postgres_finds_new_messages_by_index(new_url):
+    url = new_url("postgres")
+    with open_store(url) as store, psycopg.connect(url) as database:
+        store.append("ana", turn(1) * 2500)
+        database.execute("ANALYZE tokenwindow_conversations, tokenwindow_messages")
+        sql = _READ.replace(":slot", "'ana'").replace(":start", "4998").replace(":stop", "9999")
+        plan = str(database.execute(f"EXPLAIN {sql}").fetchall())
+    assert "tokenwindow_messages_pkey" in plan
+    assert "Seq Scan on tokenwindow_messages" not in plan
+
+
+def test_10_000_conversations_keep_memory_bounded(new_url, window, monkeypatch):
+    monkeypatch.setattr(stored, "CACHE_BYTES", 2**20)
+    store, blocks = open_store(new_url("sqlite")), []
+    messages = [HumanMessage("Hello " * 50), AIMessage("Hi " * 100)]
+    for number in range(10_000):
+        history = WindowedChatHistory(number, window, store=store)
+        history.add_messages(messages)
+        assert len(history.messages) == 2
+        if number in (999, 9999):
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 9000  # Less than one object for each further conversation.
+
+
+async def test_async_calls_leave_the_event_loop_free(own_store, model, window, monkeypatch):
+    """Each store call waits for the loop to run, which it could not if the call were on it."""
+    loop, calls = asyncio.get_running_loop(), set()
+
+    def watched(name, method):
+        def call(*args):
+            loop_ran = threading.Event()
+            loop.call_soon_threadsafe(loop_ran.set)
+            assert loop_ran.wait(10)
+            calls.add(name)
+            return method(*args)
+
+        return call
+
+    names = {"_read", "_append", "_remove"}
+    for name in [*names, "_get_notes", "_put_notes"]:
+        monkeypatch.setattr(own_store, name, watched(name, getattr(own_store, name)))
+    chat = RunnableWithMemory(model, window, store=own_store)
+    await chat.ainvoke("Hello", ANA)
+    assert [chunk async for chunk in chat.astream("Again", ANA)]
+    await chat.history("ana").aadd_messages(turn(1))
+    assert len(await chat.history("ana").aget_messages()) == 6
+    await chat.history("ana").aclear()
+    assert calls >= names
+
+
+def test_a_structured_reply_is_saved(own_store, server, model, window):
+    class Answer(BaseModel):
+        city: str
+
+    server.reply = '{"city": "Kyoto"}'
+    chat = RunnableWithMemory(model.with_structured_output(Answer), window, store=own_store)
+    assert chat.invoke("Where?", ANA) == chat.invoke("Sure?", ANA) == Answer(city="Kyoto")
+    assert own_store.read("ana").messages[1].content == server.reply
