@@ -9,6 +9,7 @@ from langchain_tokenwindow.integrations.usage import (
     Price,
     TokenUsageCallbackHandler,
     Usage,
+    UsageReport,
 )
 from langchain_tokenwindow.stores import InMemoryStore, Page, Store, StoreError, open_store
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
@@ -41,6 +42,7 @@ __all__ = [
     "TokenWindow",
     "Truncate",
     "Usage",
+    "UsageReport",
     "WindowedChatHistory",
     "calibrate",
     "open_store",

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from operator import itemgetter
-from threading import Lock
+from threading import RLock
 from typing import Generic, TypeVar
 
 from cachetools import LRUCache
@@ -16,7 +16,7 @@ class SizedCache(Generic[V]):
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._entries: LRUCache[Hashable, tuple[V, int]] = LRUCache(max_bytes, itemgetter(1))
-        self._lock = Lock()
+        self._lock = RLock()  # The garbage collector may close a stream, and so re-enter.
 
     def get(self, key: Hashable) -> V | None:
         with self._lock:
@@ -31,6 +31,10 @@ class SizedCache(Generic[V]):
     def setdefault(self, key: Hashable, value: V, size: int) -> V:
         with self._lock:
             return self._entries.setdefault(key, (value, size))[0]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
     def pop(self, key: Hashable) -> V | None:
         with self._lock:

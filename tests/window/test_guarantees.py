@@ -1,6 +1,7 @@
 """The guarantees, on generated conversations, under every strategy."""
 
 import copy
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
@@ -132,6 +133,19 @@ def test_a_fit_keeps_every_guarantee(strategy, messages, budget, cut_to, keep_fi
     assert all(m in messages for m in sent if m.type == "system")
     assert "SECRET" not in text_of(m for m in sent if m.type != "system")
     assert text_of(sent).count("</earlier_summary>") == bool(fit.summary)
+
+
+@settings(max_examples=40)
+@given(messages=st.booleans().flatmap(conversations), budget=st.integers(1000, 3000))
+def test_what_a_window_saw_before_does_not_change_its_answer(messages, budget):
+    def view(window, messages):
+        with suppress(ContextBudgetError):
+            return window.invoke(messages)
+
+    veteran = TokenWindow(MODEL, max_input_tokens=budget)
+    for end in [*range(len(messages)), *range(len(messages), 0, -3)]:
+        asked = [*messages[:end], HumanMessage("And now?")]
+        assert view(veteran, asked) == view(TokenWindow(MODEL, max_input_tokens=budget), asked)
 
 
 @every_strategy

@@ -163,6 +163,13 @@ def test_a_message_that_was_changed_in_place_is_counted_again():
     assert count(fitter.invoke(messages)) <= 500
 
 
+def test_a_change_deep_inside_a_message_is_counted_too():
+    fitter, messages = window(), [QUESTION, *tool_round(0, "one"), AIMessage("A"), QUESTION]
+    fitter.fit(messages)
+    messages[1].tool_calls[0]["args"]["n"] = prose(900)
+    assert fitter.invoke(messages) == [QUESTION]
+
+
 def test_broken_tool_traffic_is_repaired_in_the_view():
     call, first, second = tool_round(0, "one", "two")
     orphan = ToolMessage("stray", tool_call_id="nobody")

@@ -79,7 +79,7 @@ class Summarize(Strategy):
                 raise ValueError(f"{name} must be a positive number, not {value!r}.")
 
     def allowance(self, budget: int) -> int:
-        return self.max_tokens or min(max(budget // 8, min(budget // 3, 256)), 4000)
+        return self.max_tokens or min(max(budget // 8, min(budget // 4, 256)), 4000)
 
     def recall(self, past: Past) -> Recall:
         model = self.model or past.model

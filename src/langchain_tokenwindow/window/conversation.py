@@ -11,6 +11,7 @@ from typing import Any, overload
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.counting.memo import snapshot
 from langchain_tokenwindow.messages import plain_text
 from langchain_tokenwindow.strategies.base import Notes
 
@@ -110,10 +111,17 @@ class Scratches:
 def _prefix_keys(messages: Sequence[Any]) -> list[int]:
     """A key for each prefix, made of all that a strategy reads in it."""
     hashes = [
-        hash((position, kind, m.name, content))
-        if type(content := m.content) is str
-        and ((kind := m.type) == "human" or (kind == "ai" and not m.tool_calls))
-        else hash((position, m.type, m.name, getattr(m, "role", None), plain_text(m)))
-        for position, m in enumerate(messages[:])
+        hash(
+            (
+                position,
+                fields["type"],
+                fields["name"],
+                fields.get("role"),
+                content if type(content := fields["content"]) is str else plain_text(message),
+                snapshot(calls) if (calls := fields.get("tool_calls")) else None,
+            )
+        )
+        for position, message in enumerate(messages[:])
+        if (fields := message.__dict__)  # Twice as quick as a pydantic model's attributes.
     ]
     return list(accumulate(hashes))

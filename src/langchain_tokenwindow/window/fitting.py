@@ -7,6 +7,7 @@ from itertools import islice
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langchain_tokenwindow.counting import Meter
+from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.quoting import prefixed
 from langchain_tokenwindow.strategies.base import Past, Strategy
 from langchain_tokenwindow.window.budget import Budget
@@ -16,6 +17,7 @@ from langchain_tokenwindow.window.ledger import Ledger
 from langchain_tokenwindow.window.recalling import StandIn, consult, share_out
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.segments import CACHE_BYTES, Segments
 from langchain_tokenwindow.window.turns import (
     last_question,
     leading_system,
@@ -36,6 +38,7 @@ class Policy:
     cut_to: float
     keep_first: int
     scratches: Scratches = field(default_factory=Scratches)
+    segments: Segments = field(default_factory=lambda: Segments(CACHE_BYTES))
 
 
 class Fitter:
@@ -60,7 +63,7 @@ class Fitter:
         if not self._head and leading_system(request.current):
             self._frame = max(self._frame, meter.frame(request.current[0]))
         self._room = self._limit - self._frame - self._head_tokens
-        self._ledger = Ledger(history, self._low, self._end, meter)
+        self._ledger = Ledger(history, self._low, self._end, meter, policy.segments)
 
         most = _HELD_SHARE_WITH_TOOLS if meter.has_tools else _HELD_SHARE
         wanted = [int(strategy.allowance(self._limit)) for strategy in policy.strategies]
@@ -71,6 +74,14 @@ class Fitter:
         self.raw_tokens = 0
 
     def fit(self) -> Fit:
+        planned, fit = self._plan()
+        if planned != self.raw_tokens:  # A message was changed in place since it was cached.
+            self._policy.segments.clear()
+            self._ledger = Ledger(self._history, self._low, self._end, self._meter)
+            _, fit = self._plan()
+        return fit
+
+    def _plan(self) -> tuple[int, Fit]:
         given, ledger = self._request.current, self._ledger
         repaired = repair(given, open_ended=self._request.partial)
         current = without_thinking(repaired)
@@ -84,7 +95,7 @@ class Fitter:
                 return self._report(list(history), tokens, turn)
         return self._report(ledger.view(self._low), ledger.cost(self._low), shrinker.whole)
 
-    def _cut(self, shrinker: Shrinker) -> Fit:
+    def _cut(self, shrinker: Shrinker) -> tuple[int, Fit]:
         ledger, end = self._ledger, self._end
         first_turns, first, turn = self._first_turns_and_current(shrinker)
         if not turn.crowded and ledger.fits_whole(self._room - turn.tokens):
@@ -197,7 +208,8 @@ class Fitter:
         turn: Turn,
         stand_in: StandIn | None = None,
         quoted: dict[str, int] | None = None,
-    ) -> Fit:
+    ) -> tuple[int, Fit]:
+        """The tokens that were planned for, and the report, which counts the messages afresh."""
         stand_in, quoted = stand_in or StandIn(), quoted or {}
         messages = [*self._head, *history, *turn.messages]
         frame = self._frame if self._head else self._meter.frame(messages[0] if messages else None)
@@ -208,13 +220,14 @@ class Fitter:
             "recalled": quoted.get("recalled", 0),
             "current turn": turn.tokens,
         }
-        self.raw_tokens = frame + sum(parts.values())
+        counted = frame + self._cost(messages)
+        self.raw_tokens = int(counted)
         quotes = stand_in.in_order()
-        return Fit(
+        return frame + sum(parts.values()), Fit(
             messages=messages,
             tokens=self._meter.billed(self.raw_tokens),
             budget=self._budget.tokens,
-            exact=self._meter.is_exact(messages),
+            exact=self._meter.exact and not isinstance(counted, Guess),
             dropped=turn.dropped,
             clipped=turn.clipped,
             recalled=[quote.message for quote in quotes],

@@ -2,18 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.counting import Meter
-from langchain_tokenwindow.window.turns import opens_turn, repair, without_thinking
-
-STRIDE = 512
-"""Blocks are measured from every multiple of this many messages, not from the first message, so
-that a fit never reads much further back than the window reaches."""
+from langchain_tokenwindow.window.segments import Segment, Segments, load_segment
 
 
 def block_cut(offsets: Sequence[int], room: int, block: int) -> int:
@@ -31,24 +24,28 @@ def block_cut(offsets: Sequence[int], room: int, block: int) -> int:
     return bisect_right(offsets, -(-offsets[first] // block) * block) - 1
 
 
-@dataclass
-class _Segment:
-    """The turns that begin within one stride. Each list has an extra entry for the end."""
-
-    view: list[BaseMessage]
-    positions: list[int]  # of each turn in the history
-    indexes: list[int]  # of each turn in the view
-    offsets: list[int]  # of each turn in tokens
-
-
 class Ledger:
     """`history[low:high]`, repaired and counted from the end, only as far back as is asked."""
 
-    def __init__(self, history: Sequence[BaseMessage], low: int, high: int, meter: Meter) -> None:
+    def __init__(
+        self,
+        history: Sequence[BaseMessage],
+        low: int,
+        high: int,
+        meter: Meter,
+        cache: Segments | None = None,
+    ) -> None:
         self.history, self.low, self.high, self.meter = history, low, high, meter
-        self.repaired = False
-        self.stripped = False
-        self._loaded: list[_Segment] = []
+        self._cache = cache
+        self._loaded: list[Segment] = []
+
+    @property
+    def repaired(self) -> bool:
+        return any(segment.repaired for segment in self._loaded)
+
+    @property
+    def stripped(self) -> bool:
+        return any(segment.stripped for segment in self._loaded)
 
     def fits_whole(self, room: int) -> bool:
         for segment in self._segments():
@@ -78,57 +75,17 @@ class Ledger:
             messages[:0] = segment.view[segment.indexes[turn] :]
         return messages
 
-    def _since(self, start: int) -> Iterator[tuple[_Segment, int]]:
+    def _since(self, start: int) -> Iterator[tuple[Segment, int]]:
         for segment in self._segments():
             yield segment, bisect_left(segment.positions, start)
             if segment.positions[0] <= start:
                 return
 
-    def _segments(self) -> Iterator[_Segment]:
+    def _segments(self) -> Iterator[Segment]:
         yield from self._loaded
         end = self._loaded[-1].positions[0] if self._loaded else self.high
         while end > self.low:
-            self._loaded.append(segment := self._load(end))
+            segment = load_segment(self.history, self.low, end, self.meter, self._cache)
+            self._loaded.append(segment)
             end = segment.positions[0]
             yield segment
-
-    def _load(self, end: int) -> _Segment:
-        start = end
-        messages: list[Any] = []
-        starts: list[int] = []
-        while not starts and start > self.low:
-            anchor = max((start - 1) // STRIDE * STRIDE, self.low)
-            page: Sequence[Any] = self.history[anchor:start]
-            starts = [
-                index
-                for index, m in enumerate(page)
-                if (kind := m.type) != "ai"
-                and ((kind == "human" and type(m.content) is str) or opens_turn(m))
-            ]
-            messages[:0] = page
-            start = anchor
-        if start == self.low and starts[:1] != [0]:
-            starts.insert(0, 0)  # A greeting, say, before the first user message.
-        bounds = [*starts, len(messages)]
-        view, indexes = self._valid(messages, bounds)
-        totals = [0, *accumulate(self.meter.costs(view))]
-        return _Segment(view, [start + i for i in bounds], indexes, [totals[i] for i in indexes])
-
-    def _valid(self, messages: list[Any], bounds: list[int]) -> tuple[list[BaseMessage], list[int]]:
-        if all(
-            type(m.content) is str
-            and ((kind := m.type) == "human" or (kind == "ai" and not m.tool_calls))
-            and (kind == "human" or not m.invalid_tool_calls)
-            for m in messages
-        ):
-            return messages[bounds[0] :], [bound - bounds[0] for bound in bounds]
-        view: list[BaseMessage] = []
-        indexes = [0]
-        for begin, end in pairwise(bounds):
-            turn = messages[begin:end]
-            view += (repaired := repair(turn))
-            self.repaired |= repaired is not turn
-            indexes.append(len(view))
-        stripped = without_thinking(view)
-        self.stripped |= stripped is not view
-        return stripped, indexes
