@@ -1,0 +1,49 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import Reply
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *args, typed="", cwd=None, **env):
+    command = [sys.executable, EXAMPLES / name, *args]
+    env = {**os.environ, "OPENAI_API_KEY": "test", "AZURE_OPENAI_API_KEY": "test", **env}
+    done = subprocess.run(command, input=typed, cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_forgets_only_under_truncation():
+    assert re.findall(r"Scripted model: (.*)", run("demo.py")) == [
+        "I no longer have that.",
+        "Your locker code is 4172.",
+        "Your locker code is 4172.",
+    ]
+
+
+@pytest.mark.parametrize("azure", [False, True])
+def test_the_chatbot_resumes_and_shows_its_cost(server, tmp_path, azure):
+    server.reply, server.usage = "Hmph. Fine.", False
+    where = ["--azure", "bot", "--context-window", "8192"] if azure else ["--base-url", server.url]
+    options = {"cwd": tmp_path, "AZURE_OPENAI_ENDPOINT": server.url}
+    run("chat.py", *where, typed="I am Ana.\n", **options)
+    shown = run("chat.py", *where, "--strategy", "both", typed="Who am I?\n", **options)
+    assert "Resuming after 2 messages" in shown and "bot> Hmph. Fine." in shown
+    assert re.search(rf"{server.calls[1].prompt_tokens} in, \d+ out, \$0\.0", shown)
+    assert "I am Ana." in server.calls[1].text
+
+
+def test_the_agent_reads_logs_that_are_bigger_than_its_budget(server):
+    def reply(call):
+        asked = "tools" in call.body and call.messages[-1]["role"] == "user"
+        return Reply(calls=[("read_log", {"service": "billing"})]) if asked else "A full disk."
+
+    server.reply = reply
+    assert run("agent.py", OPENAI_BASE_URL=server.url).count("bot> A full disk.") == 3
+    assert all(call.prompt_tokens <= 4000 for call in server.calls if "tools" in call.body)
