@@ -1,6 +1,6 @@
 """The cost of each LangChain message. This runs over the whole window on every turn."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from langchain_core.messages import (
@@ -13,9 +13,11 @@ from langchain_core.messages import (
 
 from langchain_tokenwindow.counting import wire
 from langchain_tokenwindow.counting.memo import outline, snapshot
+from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.tariff import Item, Tariff
 
 _NO_REFUSAL = {"refusal": None}
+_USUAL: tuple[dict[str, None], ...] = ({}, _NO_REFUSAL)
 
 
 class Costs:
@@ -50,6 +52,8 @@ class Costs:
                 costs += self._group(group, names)
                 group = []
             text = fields["content"]
+            if type(text) is list and len(text) == 1 and type(block := text[0]) is dict:
+                text = block.get("text") if block.get("type") == "text" else None
             if type(text) is str and fields["name"] is None:
                 extra = fields["additional_kwargs"]
                 if kind is AIMessage:
@@ -93,13 +97,36 @@ class Costs:
         memo = self._tariff.tokenizer.groups
         return memo.get(key) or memo.put(key, self._price(group, names))
 
-    def _price(self, group: list[BaseMessage], names: Mapping[Any, str]) -> tuple[int, ...]:
+    def _price(self, group: list[BaseMessage], names: dict[Any, str]) -> tuple[int, ...]:
+        if len(group) > 1 and (costs := self._plain_round(group[0], group[1:])):
+            return costs
         converted = [self._items(message) for message in group]
         prices = iter(self._tariff.price([item for items in converted for item in items], names))
         return tuple(sum(next(prices) for _ in items) for items in converted)
 
+    def _plain_round(self, asking: BaseMessage, answers: list[Any]) -> tuple[int, ...] | None:
+        """Calls and their results, all text. It is most of an agent's history: skip the wire."""
+        if type(asking) is not AIMessage or type(text := asking.content) is not str:
+            return None
+        if asking.name or asking.invalid_tool_calls or asking.additional_kwargs not in _USUAL:
+            return None
+        tariff, calls = self._tariff, asking.tool_calls
+        results = [a.content for a in answers if type(a.content) is str and not a.additional_kwargs]
+        if not len(calls) == len(answers) == len(results):
+            return None
+        said = tariff.assistant + tariff.tokenizer.count(text) if text else 0
+        if len(calls) == 1 and calls[0]["id"] and calls[0]["id"] == answers[0].tool_call_id:
+            name = calls[0]["name"]
+            arguments = (spaced if tariff.responses else compact)(calls[0]["args"])
+            return said + tariff.call(name, arguments), tariff.result(name, results[0])
+        if len(calls) > 1 and tariff.rules.batch_result is not None:
+            batch = tariff.batch((call["name"], call["args"]) for call in calls)
+            return said + batch + tariff.rules.batch_call, *tariff.batch_results(results)
+        return None
+
 
 def _blocks(content: Any) -> Hashable:
+    """Text is quickest to snapshot; anything else may hold megabytes."""
     for block in content:
         if "text" not in block and "arguments" not in block:
             return tuple(map(outline, content))

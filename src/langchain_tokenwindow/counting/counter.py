@@ -122,9 +122,14 @@ class TokenCounter:
             identity = self._identity(chosen.get("model"))
             body, responses = settings.request_body(chosen, target)
             openai = identity.model.openai or (target.openai and target.model is not None)
-            meter = Meter(identity, body, responses=responses, openai=openai, azure=target.azure)
-            if not any(meter.limits):
-                meter.limits = self._limits
+            meter = Meter(
+                identity,
+                body,
+                responses=responses,
+                openai=openai,
+                azure=target.azure,
+                default_limits=self._limits,
+            )
             if len(self._meters) >= _METERS:
                 self._meters.clear()
             self._meters[key] = meter
@@ -146,7 +151,7 @@ class TokenCounter:
     def observe(self, reply: AIMessage, counted: int | None = None) -> None:
         """Learn from a reply: the model's name, and how the bill compares with a raw count."""
         identity = self._shared.identity
-        if identity.model.family is None and self._learn(reply.response_metadata):
+        if not identity.model.exact and self._learn(reply.response_metadata):
             return  # `counted` went by the rules that have just been replaced.
         if counted and not identity.exact and (usage := getattr(reply, "usage_metadata", None)):
             identity.estimate.observe(counted, usage["input_tokens"])
@@ -155,14 +160,17 @@ class TokenCounter:
         """Take up the name in a reply, and say whether that changed the rules."""
         identity = self._shared.identity
         name = metadata.get("model_name") or metadata.get("model")
-        if not isinstance(name, str) or name == identity.model.name:
+        if not isinstance(name, str) or not name:
             return False
+        ours = identity.model
         learnt = models.resolve(settings.versioned(name, self._target.model), self._target.azure)
-        limits = learnt.limits if any(learnt.limits) else identity.model.limits
-        if learnt.family:
+        # A name that only resembled a model's, such as `gpt-4-prod`, gives way to a real one.
+        if learnt.name != ours.name and (learnt.exact if ours.family else learnt.family):
+            limits = learnt.limits if any(learnt.limits) else ours.limits
             self._shared.identity = Identity(replace(learnt, limits=limits), identity.own)
             return True
-        identity.model = replace(identity.model, name=identity.model.name or name)
+        if ours.name is None:
+            identity.model = replace(ours, name=name)
         return False
 
     def _identity(self, name: Any) -> Identity:

@@ -59,7 +59,9 @@ class Frame:
                 self._fixed += Guess(hidden + count(compact(tool)))
         if any(body.get(key) is not None for key in _HIDDEN_CONTEXT):
             self._fixed += Guess(0)
-        if body.get("thinking"):
+        thinking = body.get("thinking")
+        self.thinks = isinstance(thinking, Mapping) and thinking.get("type") != "disabled"
+        if self.thinks:
             self._fixed += Guess(_THINKING)
 
         if rules.preamble == "merged":

@@ -17,7 +17,8 @@ _UNKNOWN = 256
 _PAGE_TEXT = 1_000
 _AUDIO_PER_SECOND = 32
 
-_ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
+_ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{64,}")
+_TEXT_TYPE = re.compile(r"(data:)?(text/|application/(json|xml))")
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 _PACKED_OBJECTS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL)
 _MAX_UNPACKED = 1 << 20
@@ -91,14 +92,18 @@ def _file(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
     if data.startswith(b"%PDF") and (pages := _pages(data)):
         # Providers send the model each page twice: as text and as a picture.
         return pages * (_PAGE_TEXT + vision.cost(1275, 1650, "high"))
-    if data and b"\0" not in data:
-        try:
-            return _UNKNOWN + count(data.decode())
-        except UnicodeDecodeError:
-            pass
+    if data and _is_text(block):
+        return _UNKNOWN + count(data.decode(errors="replace"))
     source = block.get("source")
-    is_text = "text" in block or (isinstance(source, Mapping) and source.get("type") == "text")
-    return (_UNKNOWN if is_text else _UNSEEN_FILE) + _readable(block, vision, count)
+    written = "text" in block or (isinstance(source, Mapping) and source.get("type") == "text")
+    return (_UNKNOWN if written else _UNSEEN_FILE) + _readable(block, vision, count)
+
+
+def _is_text(block: Mapping[str, Any]) -> bool:
+    """Whether a file's media type, wherever the block gives it, says that it is text."""
+    holders = [block, *(inner for inner in block.values() if isinstance(inner, Mapping))]
+    labels = (holder.get(key) for holder in holders for key in ("mime_type", "file_data"))
+    return any(isinstance(label, str) and _TEXT_TYPE.match(label) for label in labels)
 
 
 def _pages(pdf: bytes) -> int:

@@ -30,6 +30,7 @@ class Meter:
         responses: bool,
         openai: bool = True,
         azure: bool = False,
+        default_limits: Limits | None = None,
     ) -> None:
         model, tokenizer = identity.model, identity.tokenizer
         rules = model.generation.responses if responses else model.generation.chat
@@ -46,7 +47,7 @@ class Meter:
 
         self.exact: bool = identity.exact and frame.exact
         """Whether the model and the settings can be counted exactly."""
-        self.limits: Limits = model.limits
+        self.limits: Limits = model.limits if any(model.limits) else default_limits or Limits()
         if isinstance(window := body.get("num_ctx"), int):
             self.limits = Limits(window)
         self.max_output: int | None = max_output(body)
@@ -58,7 +59,7 @@ class Meter:
         reasoning = body.get("reasoning")
         effort = reasoning.get("effort") if isinstance(reasoning, Mapping) else None
         effort = effort or body.get("reasoning_effort") or model.effort
-        self.reasons: bool = effort not in (None, "none") or bool(body.get("thinking"))
+        self.reasons: bool = effort not in (None, "none") or frame.thinks
         """Whether the bill may include reasoning that the reply does not show."""
 
     def frame(self, first: BaseMessage | None) -> int:
@@ -74,7 +75,7 @@ class Meter:
         """The whole of a request whose messages are already in the API's own form."""
         leads = items and items[0].get("role") in ("system", "developer")
         system = items[0].get("content") if leads else None
-        return self._frame_after(system) + sum(self._tariff.price(items))
+        return self._frame_after(system) + sum(self._tariff.price(items, {}))
 
     def _frame_after(self, system: Any) -> int:
         if self._instructions is None:

@@ -87,7 +87,7 @@ _ROWS = {
     "gpt-4.1-mini": Model(rules.GPT4, _1M, Patches(1.62)),
     "gpt-4.1-nano": Model(rules.GPT4, _1M, Patches(2.46)),
     "o1 o1-pro o3 o3-mini o3-pro": _o(Tiles(75, 150)),
-    "o1-preview": replace(_O1_PREVIEW, limits=Limits(128_000, None, 32_768)),
+    "o1-preview": replace(_O1_PREVIEW, limits=Limits(128_000, None, 32_768), scale=1.1),
     "o1-mini": replace(_O1_PREVIEW, limits=Limits(128_000, None, 65_536)),
     "o4-mini codex-mini": _o(Patches(1.72), rules.O4),
     "computer-use": replace(_o(Tiles(65, 129)), limits=Limits(8_192, None, 1_024), exact=False),

@@ -35,13 +35,13 @@ def reply_cost(
         return cost + rules.reply_text + labelled + (rules.reply_offered if frame.has_tools else 0)
     if text:
         cost += rules.message + rules.assistant
-    if len(calls) > 1:
-        return cost + tariff.batch(calls) + rules.reply_batch
-    if frame.forced and rules.named_choice is not None:
-        return cost + count(calls[0].arguments) + rules.reply_text
-    if not tariff.responses and rules.dialect in ("namespace", "harmony") and _spaced(calls[0]):
-        return cost + tariff.batch(calls) + rules.reply_batch
-    return cost + tariff.recipient(calls[0].name) + count(calls[0].arguments) + rules.reply_call
+    first = calls[0]
+    if len(calls) == 1 and frame.forced and rules.named_choice is not None:
+        return cost + count(first.arguments) + rules.reply_text
+    unwraps = not tariff.responses and rules.dialect in ("namespace", "harmony")
+    if len(calls) > 1 or (unwraps and _spaced(first)):
+        return cost + tariff.batch(call.parsed() for call in calls) + rules.reply_batch
+    return cost + tariff.recipient(first.name) + count(first.arguments) + rules.reply_call
 
 
 def _spaced(call: Call) -> bool:

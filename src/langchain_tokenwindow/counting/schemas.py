@@ -17,13 +17,9 @@ _ENFORCED = frozenset(
     )
 )
 
-
-def compact(value: Any, *, escape: bool = False) -> str:
-    return json.dumps(value, ensure_ascii=escape, separators=(",", ":"), default=str)
-
-
-def spaced(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+spaced = json.JSONEncoder(ensure_ascii=False, default=str).encode
+_escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 def comment(text: Any) -> list[str]:
@@ -34,7 +30,7 @@ def comment(text: Any) -> list[str]:
 
 def format_text(spec: Schema) -> str:
     """A response format as the server writes it into the prompt."""
-    schema = compact(_billed_part(spec.get("schema", {})), escape=True)
+    schema = _escaped(_billed_part(spec.get("schema", {})))
     body = "\n".join([*comment(spec.get("description")), schema])
     return f"# Response Formats\n\n## {spec.get('name')}\n\n{body}"
 

@@ -1,7 +1,8 @@
 """The cost of messages as they go on the wire, for Chat Completions and for Responses."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -10,13 +11,14 @@ from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.images import Vision
 from langchain_tokenwindow.counting.media import image_cost, is_image, opaque_cost
 from langchain_tokenwindow.counting.rules import Rules
-from langchain_tokenwindow.counting.schemas import compact
+from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 
 Item = Mapping[str, Any]
 """A Chat Completions message or a Responses input item."""
 
 _TEXT = ("text", "input_text", "output_text", None)
+_JSON_START = re.compile(r'\s*([\[{"\d-]|true|false|null)')
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "invalid_tool_call")
 
 
@@ -26,14 +28,18 @@ class Call(NamedTuple):
     id: str | None = None
     stored: bool = False
 
+    def parsed(self) -> tuple[str, Any]:
+        return self.name, _parsed(self.arguments)
+
 
 def split_content(content: Any) -> tuple[str, list[Item]]:
     """The text of a message, joined as the server joins it, and its other blocks."""
-    if isinstance(content, str):
-        return content, []
-    texts, others = [], []
-    for block in content if isinstance(content, list | tuple) else filter(None, [content]):
-        if not isinstance(block, Mapping):
+    if content is None or isinstance(content, str):
+        return content or "", []
+    texts: list[str] = []
+    others: list[Item] = []
+    for block in content if isinstance(content, list | tuple) else [content]:
+        if not isinstance(block, dict):
             texts.append(str(block))
         elif block.get("type") in _TEXT and "text" in block:
             texts.append(str(block["text"] or ""))
@@ -59,11 +65,15 @@ def calls_in(item: Item) -> list[Call]:
 
 def _call(function: Item, call_id: str | None, stored: bool = False) -> Call:
     arguments = function.get("arguments", function.get("input"))
-    text = arguments or "" if isinstance(arguments, str | None) else compact(arguments)
-    return Call(str(function.get("name")), text, call_id, stored)
+    if arguments is not None and not isinstance(arguments, str):
+        arguments = compact(arguments)
+    return Call(str(function.get("name")), arguments or "", call_id, stored)
 
 
 def _parsed(text: str) -> Any:
+    """The JSON value of a text, or the text itself if it has none."""
+    if not _JSON_START.match(text):
+        return text
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -87,20 +97,22 @@ class Tariff:
     image: int
     """Extra for each picture."""
 
-    def price(self, items: Sequence[Item], names: Mapping[Any, str] | None = None) -> list[int]:
-        """One cost for each item. `names` gives the functions of calls that are not among them."""
-        names = dict(names or {})
+    def price(self, items: Sequence[Item], names: dict[Any, str]) -> list[int]:
+        """One cost for each item. `names` gathers the function of each call, by its id."""
         costs: list[int] = []
         while (at := len(costs)) < len(items):
             item = items[at]
-            calls = calls_in(item)
-            names.update((call.id, call.name) for call in calls)
             if _is_result(item):
                 costs.append(self._result(item, names))
-            elif len(calls) > 1 and self.rules.batch_result is not None:
+                continue
+            calls = calls_in(item)
+            for call in calls:
+                names[call.id] = call.name
+            if len(calls) > 1 and self.rules.batch_result is not None:
                 following = (items[index] for index in range(at + 1, len(items)))
-                costs.append(self._message(item, calls) + self.batch(calls) + self.rules.batch_call)
-                costs += self._batch_results(list(takewhile(_is_result, following)))
+                batch = self.batch(call.parsed() for call in calls) + self.rules.batch_call
+                costs.append(self._message(item, calls) + batch)
+                costs += self._batch_results(takewhile(_is_result, following))
             elif item.get("type") == "function_call":
                 beside = items[max(at - 1, 0) : at + 2]
                 lone = sum(other.get("type") == "function_call" for other in beside) == 1
@@ -112,16 +124,36 @@ class Tariff:
                 costs.append(self._media([item]))
         return costs
 
+    def call(self, name: str, arguments: str) -> int:
+        overhead = self._tool_overhead(self.rules.call)
+        return self.recipient(name) + self.tokenizer.count(arguments) + overhead
+
+    def result(self, name: str, text: str) -> int:
+        count = self.tokenizer.count
+        author = count(f"functions.{name}") - 1 if self.responses else count(name)
+        return author + count(text) + self._tool_overhead(self.rules.result)
+
     def recipient(self, name: str) -> int:
         return self.tokenizer.count(f" to=functions.{name}")
 
-    def batch(self, calls: Sequence[Call]) -> int:
-        """Parallel calls, which the model makes as one call to a wrapper."""
-        uses = [
-            {"recipient_name": f"functions.{call.name}", "parameters": _parsed(call.arguments)}
-            for call in calls
-        ]
+    def batch(self, calls: Iterable[tuple[str, Any]]) -> int:
+        """Parallel calls, by name and parsed arguments. The model makes them as one call."""
+        uses = [{"recipient_name": f"functions.{name}", "parameters": args} for name, args in calls]
         return self.tokenizer.count(compact({"tool_uses": uses}))
+
+    def batch_results(self, texts: Sequence[str]) -> list[int]:
+        """The results of parallel calls are billed as one JSON list; share it out by length."""
+        try:
+            listed = spaced(list(map(_parsed, texts)))
+        except RecursionError:  # Just shallow enough to parse.
+            listed = spaced(texts)
+        tokens = self.tokenizer.count(listed) + (self.rules.batch_result or 0)
+        length = sum(map(len, texts)) + len(texts)
+        shares = []
+        for text in texts:
+            shares.append(tokens * (len(text) + 1) // length)
+            tokens, length = tokens - shares[-1], length - len(text) - 1
+        return shares
 
     def _message(self, item: Item, calls: Sequence[Call]) -> int:
         text, blocks = split_content(item.get("content"))
@@ -136,40 +168,30 @@ class Tariff:
         return cost + count(text) + self._media(blocks)
 
     def _call(self, call: Call) -> int:
-        arguments = call.arguments
-        if not self.responses and (parsed := _parsed(arguments)) is not arguments:
-            arguments = compact(parsed)
-        overhead = self._tool_overhead(self.rules.call)
-        return self.recipient(call.name) + self.tokenizer.count(arguments) + overhead
+        if not self.responses and (parsed := _parsed(call.arguments)) is not call.arguments:
+            return self.call(call.name, compact(parsed))
+        return self.call(call.name, call.arguments)
 
     def _result(self, item: Item, names: Mapping[Any, str]) -> int:
         text, blocks = split_content(item.get("output", item.get("content")))
         call_id = item.get("tool_call_id", item.get("call_id"))
         name = (names.get(call_id) if call_id else None) or item.get("name") or ""
-        count = self.tokenizer.count
-        author = count(f"functions.{name}") - 1 if self.responses else count(name)
-        overhead = self._tool_overhead(self.rules.result)
-        return overhead + author + count(text) + self._media(blocks, in_result=True)
+        return self.result(name, text) + self._media(blocks, in_result=True)
 
-    def _batch_results(self, results: Sequence[Item]) -> list[int]:
-        """The results of parallel calls are billed as one JSON list; share it out by length."""
-        if not results:
-            return []
+    def _batch_results(self, results: Iterable[Item]) -> list[int]:
         contents = [split_content(result.get("content")) for result in results]
-        listed = json.dumps([_parsed(text) for text, _ in contents], ensure_ascii=False)
-        tokens = self.tokenizer.count(listed) + (self.rules.batch_result or 0)
-        length = sum(len(text) + 1 for text, _ in contents)
-        costs = []
-        for text, blocks in contents:
-            share = tokens * (len(text) + 1) // length
-            tokens, length = tokens - share, length - len(text) - 1
-            costs.append(share + self._media(blocks, in_result=True))
-        return costs
+        shares = self.batch_results([text for text, _ in contents])
+        return [
+            share + self._media(blocks, in_result=True)
+            for share, (_, blocks) in zip(shares, contents, strict=True)
+        ]
 
     def _tool_overhead(self, tokens: int) -> int:
         return Guess(tokens, 0) if self.rules.dialect == "json" else tokens
 
     def _media(self, blocks: Sequence[Item], *, in_result: bool = False) -> int:
+        if not blocks:
+            return 0
         # Chat Completions shows the model no picture in a tool result, yet bills a part of it.
         shown = self.responses or not in_result or self.rules.dialect == "json"
         count = self.tokenizer.count

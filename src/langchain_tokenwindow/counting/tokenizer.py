@@ -38,7 +38,7 @@ def named(name: str) -> Tokenizer:
     encoding = vocabulary.load(name)
     if encoding is None:
         return Tokenizer(_by_bytes, exact=False)
-    return Tokenizer(partial(_by_tiktoken, encoding.encode_ordinary))
+    return adapt(encoding)
 
 
 def adapt(tokenizer: Any) -> Tokenizer:

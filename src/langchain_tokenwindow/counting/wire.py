@@ -5,6 +5,8 @@ Only this module touches the private converters of langchain-openai: the public
 """
 
 from collections.abc import Hashable, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -18,15 +20,20 @@ from langchain_tokenwindow.messages import role
 _converted: SizedCache[dict[str, Any]] = SizedCache(8 << 20)
 
 
+@cache
+def _base() -> Any:
+    """Imported on first use, since it takes most of a second."""
+    return import_module("langchain_openai.chat_models.base")
+
+
 def openai_items(message: BaseMessage, responses: bool, store: bool | None) -> list[Item]:
     """What `ChatOpenAI` sends for a message."""
-    from langchain_openai.chat_models import _compat, base
-
+    base = _base()
     try:
         if responses:
-            return base._construct_responses_api_input([message], store=store)
+            return list(base._construct_responses_api_input([message], store=store))
         if isinstance(message, AIMessage):
-            message = _compat._convert_from_v1_to_chat_completions(message)
+            message = base._convert_from_v1_to_chat_completions(message)
         return [base._convert_message_to_dict(message)]
     except (ValueError, TypeError, KeyError, AttributeError, Warning):
         # It is for the model to refuse what it cannot send; the count stays an estimate.
@@ -52,8 +59,7 @@ def uses_responses(settings: Mapping[str, Any], name: str | None) -> bool:
     """Whether `ChatOpenAI` would route a call with these settings to the Responses API."""
     if isinstance(chosen := settings.get("use_responses_api"), bool):
         return chosen
-    from langchain_openai.chat_models import base
-
+    base = _base()
     return bool(
         settings.get("output_version") == "responses/v1"
         or settings.get("use_previous_response_id")
@@ -108,9 +114,9 @@ def response_format(schema: Any, *, streamed_responses: bool) -> Any:
     """A response format in any form that `with_structured_output` takes."""
     if isinstance(schema, dict) and schema.get("type") in ("json_object", "json_schema", "text"):
         return schema
-    from langchain_openai.chat_models import base
     from openai.lib._parsing import type_to_response_format_param
 
+    base = _base()
     bare = isinstance(schema, dict) and "name" not in schema
     if bare and not _convertible(schema):
         return {"type": "json_schema", "name": schema.get("title", ""), "schema": schema}

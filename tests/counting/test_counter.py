@@ -1,0 +1,114 @@
+"""The counter inside LangChain, and its caches."""
+
+import copy
+
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, trim_messages
+
+from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.memo import Memo
+from tests.counting.samples import call, function, weather
+
+
+def chat(turns):
+    return [
+        kind(f"message {turn}", id=f"{kind.__name__}{turn}")
+        for turn in range(turns)
+        for kind in (HumanMessage, AIMessage)
+    ]
+
+
+def test_it_serves_trim_messages():
+    counter, messages = TokenCounter("gpt-4o"), chat(20)
+    kept = trim_messages(messages, max_tokens=3 + 5 * 7, token_counter=counter)
+    assert kept == messages[-5:]
+
+
+def test_it_serves_the_summarization_middleware():
+    middleware = SummarizationMiddleware(
+        FakeListChatModel(responses=["The gist."]),
+        trigger=("tokens", 100),
+        keep=("tokens", 30),
+        token_counter=TokenCounter("gpt-4o"),
+    )
+    assert middleware.before_model({"messages": chat(3)}, None) is None
+    assert "The gist." in str(middleware.before_model({"messages": chat(20)}, None))
+
+
+def test_messages_in_any_form():
+    counter = TokenCounter("gpt-4o")
+    forms = [
+        "Hello",
+        ("user", "Hello"),
+        [{"role": "user", "content": "Hello"}],
+        HumanMessage("Hello"),
+    ]
+    assert {counter.count(form) for form in forms} == {counter.count_request({"input": "Hello"})}
+    assert counter.count([]) == 3
+
+
+def test_each_text_is_tokenised_once():
+    seen = []
+    counter = TokenCounter("gpt-4o", tokenizer=lambda text: seen.append(text) or text.split())
+    messages = [
+        *chat(3),
+        AIMessage("", tool_calls=[call(city="Oslo")]),
+        ToolMessage("sunny", tool_call_id="c1"),
+    ]
+    for _ in range(3):
+        counter.count(copy.deepcopy(messages), tools=[weather])
+    assert "sunny" in seen and len(seen) == len(set(seen))
+
+
+def test_a_mutated_message_is_counted_afresh():
+    counter = TokenCounter("gpt-4o")
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    question, asking = HumanMessage(parts), AIMessage("", tool_calls=[call(city="Oslo")])
+    result = ToolMessage("sunny", tool_call_id="c1")
+    messages = [question, asking, result]
+    for change in (
+        lambda: question.content[1].update(text="b and more"),
+        lambda: asking.tool_calls[0]["args"].update(days=3),
+        lambda: setattr(result, "content", "sunny and warm"),
+        lambda: setattr(question, "name", "ana"),
+    ):
+        before = counter.count(messages)
+        change()
+        assert counter.count(messages) > before
+
+
+def test_mutated_settings_are_read_afresh(server):
+    tools, model = [function(x={"type": "string"})], server.openai()
+    counter = TokenCounter(model.bind(tools=tools))
+    meter = counter.meter()
+    assert counter.meter(tools=copy.deepcopy(tools), stop=["x"]) is meter
+    tools[0]["function"]["description"] = "Does a thing."
+    model.max_tokens = 5
+    assert counter.meter().frame(None) > meter.frame(None)
+    assert counter.meter().max_output == 5
+
+    mutable = weather.model_copy()
+    before = counter.count("Hi", tools=[mutable])
+    mutable.description += " And more besides."
+    assert counter.count("Hi", tools=[mutable]) > before
+
+
+def test_texts_with_the_same_bytes_in_memory_are_told_apart():
+    counter = TokenCounter(None, tokenizer=len)
+    assert (counter.count_text("ba"), counter.count_text("\u6162")) == (2, 1)
+
+
+def test_parallel_results_share_their_cost_by_size():
+    asking = AIMessage("", tool_calls=[call(id="a"), call(id="b")])
+    results = [ToolMessage("word " * 100, tool_call_id="a"), ToolMessage("", tool_call_id="b")]
+    _, long, short = TokenCounter("gpt-4o").meter().costs([asking, *results])
+    assert long > 100 and short < 5
+
+
+def test_the_memo_is_bounded_and_keeps_the_newest():
+    memo = Memo(1_000, entry_bytes=10)
+    for key in range(1_000):
+        memo.put(key, key)
+    assert sum(memo.get(key) is not None for key in range(1_000)) <= 100
+    assert memo.get(999) == 999

@@ -1,0 +1,148 @@
+"""Reading providers' errors, as the real clients raise them."""
+
+import pytest
+from langchain_anthropic import ChatAnthropic
+from langchain_core.exceptions import ContextOverflowError, OutputParserException
+
+from langchain_tokenwindow.counting import Overflow, read_overflow
+from tests.support import data
+from tests.support.server import Refused
+
+
+def raised(server, model, body, status=400):
+    def refuse(call):
+        refusal = Refused("", status=status)
+        refusal.body = body
+        raise refusal
+
+    server.answer = refuse
+    with pytest.raises(Exception) as caught:
+        model.invoke("Hi")
+    return caught.value
+
+
+def test_every_recorded_error(server):
+    claude = ChatAnthropic(
+        model="claude-haiku-4-5", base_url=server.url, api_key="x", max_retries=0
+    )
+    limits = set()
+    for model in server.openai(), server.openai(use_responses_api=True), claude:
+        for row in data.rows("usage/errors.jsonl"):
+            overflow = read_overflow(raised(server, model, row["body"]))
+            assert (overflow is not None) == (row["category"] == "context_length"), row
+            limits.add(overflow and overflow.limit)
+    assert limits == {None, 512, 200_000, 288_000, 436_000, 1_048_565, 1_048_576}
+
+
+MAXIMUM = "This model's maximum context length is 8192 tokens. However, "
+
+
+@pytest.mark.parametrize(
+    ("message", "overflow"),
+    [
+        (MAXIMUM + "your messages resulted in 9001 tokens.", Overflow(8192, 9001)),
+        (
+            MAXIMUM + "you requested 9500 tokens (8000 in the messages, 500 in the functions, and "
+            "1000 in the completion).",
+            Overflow(8192, 8500, completion=1000),
+        ),
+        (
+            MAXIMUM + "you requested 9000 tokens (8000 in your prompt; 1000 for the completion).",
+            Overflow(8192, 8000, completion=1000),
+        ),
+        (
+            "Input tokens exceed the configured limit of 272,000 tokens. Your messages resulted in "
+            "300,123 tokens.",
+            Overflow(272_000, 300_123),
+        ),
+        (
+            MAXIMUM + "you requested 100 output tokens and your prompt contains at least 8093 "
+            "input tokens, for a total of at least 8193 tokens.",
+            Overflow(8192, 8093, completion=100),
+        ),
+        (
+            "'max_tokens' or 'max_completion_tokens' is too large: 500. This model's maximum "
+            "context length is 4096 tokens and your request has 4000 input tokens.",
+            Overflow(4096, 4000, completion=500),
+        ),
+        (
+            "The decoder prompt (length 5000) is longer than the maximum model length of 4096.",
+            Overflow(4096, 5000),
+        ),
+        (
+            "`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 4000 `inputs` tokens and "
+            "200 `max_new_tokens`",
+            Overflow(4096, 4000, completion=200),
+        ),
+        ("`inputs` must have less than 1024 tokens. Given: 1500", Overflow(1024, 1500)),
+        (
+            "Prompt contains 40000 tokens and 0 draft tokens, too large for model with 32768 "
+            "maximum context length",
+            Overflow(32768, 40000),
+        ),
+        ("prompt is too long: 200016 tokens > 200000 maximum", Overflow(200_000, 200_016)),
+        (
+            "input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000",
+            Overflow(200_000, 190_000, completion=20_000),
+        ),
+        (
+            "The input token count (1250) exceeds the maximum number of tokens allowed (1000).",
+            Overflow(1000, 1250),
+        ),
+        (
+            "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+            Overflow(8192, 9000),
+        ),
+        (
+            "request (2009 tokens) exceeds the available context size (512 tokens)",
+            Overflow(512, 2009),
+        ),
+        (
+            "This model's maximum prompt length is 131072 but the request contains 140000 tokens.",
+            Overflow(131_072, 140_000),
+        ),
+        ("prompt too long; exceeded max context length by 77 tokens", Overflow(excess=77)),
+        ("Please reduce the length of the messages or completion.", Overflow()),
+    ],
+)
+def test_the_figures_that_an_error_states(server, message, overflow):
+    assert read_overflow(RuntimeError(message)) == overflow
+    assert (
+        read_overflow(raised(server, server.azure(), {"error": {"message": message}})) == overflow
+    )
+
+
+def test_an_error_in_mid_stream(server):
+    error = {"message": "Your input exceeds the context window of this model.", "code": None}
+    server.answer = lambda call: [{"error": error}]
+    with pytest.raises(Exception) as caught:
+        list(server.openai().stream("Hi"))
+    assert read_overflow(caught.value) == Overflow()
+
+
+def test_an_error_that_was_wrapped():
+    wrapper = RuntimeError("The call failed.")
+    wrapper.__cause__ = ContextOverflowError("Too much.")
+    assert read_overflow(wrapper) == Overflow()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError(
+            "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 45000. "
+            "Please reduce the length of the messages."
+        ),
+        RuntimeError("ThrottlingException: Too many tokens, please wait before trying again."),
+        RuntimeError("max_tokens is too large: 20000. This model supports at most 16384."),
+        OutputParserException("Invalid json output: the prompt is too long"),
+        TimeoutError(),
+    ],
+)
+def test_other_errors(error):
+    assert read_overflow(error) is None
+
+
+def test_a_rate_limit_is_never_an_overflow(server):
+    body = {"error": {"message": "Input tokens exceed your allowance."}}
+    assert read_overflow(raised(server, server.openai(), body, status=429)) is None
