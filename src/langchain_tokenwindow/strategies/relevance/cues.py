@@ -4,7 +4,9 @@ import re
 
 from .words import FIRST_PERSON, SECOND_PERSON, STANDING
 
-_REQUEST = re.compile(r"\b(?:can|could|would|will) you\b|\b(?:tell|give|show|remind|help) me\b")
+_REQUEST = re.compile(
+    r"\b(?:can|could|would|will) you\b|\b(?:tell|told|give|gave|show|showed|sent|remind|help) me\b"
+)
 
 
 def asks(text: str) -> bool:

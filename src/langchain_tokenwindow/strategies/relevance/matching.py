@@ -15,7 +15,7 @@ _K1, _B = 1.2, 0.9
 _LONGEST = 8
 _NEARBY = (1 - np.abs(np.arange(-5, 6)) / 6).astype(np.float32)
 _NEARBY_TERMS = 16
-_MOST, _SEVERAL = 0.6, 1.1
+_MOST, _SEVERAL = 0.6, 1.1  # Of the terms' weight, and of the rarest possible term's.
 
 
 class Matcher:

@@ -33,9 +33,8 @@ WEIGHTS = {
 _SEEDS, _SEED_TERMS, _SEED_CHARACTERS = 3, 12, 2000
 # The least of each signal that gives a message any bearing on the question.
 _SOME_MATCH, _SOME_LINK, _SOME_MEANING, _GOOD_MATCH = 0.08, 0.2, 0.4, 0.25
-_CLEAR_SIMILARITY = 0.35
-_LINK_FLOOR = 2.0
-_CAUTION = 3
+# Below these, even the best is weak, so it is not scaled up to 1.
+_CLEAR_SIMILARITY, _CLEAR_LINK = 0.35, 2.0
 _NEAR_BEST = 0.75
 
 
@@ -47,7 +46,7 @@ class Ranking:
     weights: dict[str, float]
     """The terms by which to choose a passage."""
     coverage: Floats
-    """How much of `weights` each message has."""
+    """How much of `weights` each message has, if it could hold the answer."""
     confidence: float = 1
     """The share of the allowance that is worth spending."""
 
@@ -89,9 +88,9 @@ def rank(
     scores = np.exp(worth - worth[order[0]]) if len(order) else worth
     # Something always comes top, even for a new subject that shares one stray word with the past.
     familiarity = max(matcher.familiarity(query.terms), float(meaning.max()), query.personal)
-    return Ranking(
-        order, scores, weights, matcher.coverage(weights) * bearing, familiarity**_CAUTION
-    )
+    # Asked for what the assistant said, the user's request for it is no substitute.
+    answers = bearing & ~view.by_user if query.about < 0 else bearing
+    return Ranking(order, scores, weights, matcher.coverage(weights) * answers, familiarity**3)
 
 
 def best_first(values: NDArray[np.floating], among: Flags, limit: int = 1024) -> Positions:
@@ -121,7 +120,7 @@ def _links(
         }
         shared = matcher.bm25(matcher.rarest(fresh, _SEED_TERMS, least=2))
         shared[seed] = 0
-        links = np.maximum(links, direct[seed] * _scaled(shared, _LINK_FLOOR))
+        links = np.maximum(links, direct[seed] * _scaled(shared, _CLEAR_LINK))
     return links
 
 
