@@ -53,6 +53,7 @@ def test_a_name_as_people_write_it(name):
         ("gpt-6-sol", (1_050_000, 922_000, 128_000)),
         ("anthropic:claude-haiku-4-5", (200_000, None, None)),
         ("us.anthropic.claude-haiku-4-5-20251001-v1:0", (200_000, None, None)),
+        ("models/gemini-2.5-pro", (1_048_576, None, None)),
         ("our-own-model", (None, None, None)),
         (None, (None, None, None)),
     ],

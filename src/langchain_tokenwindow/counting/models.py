@@ -168,23 +168,23 @@ def _look_up(name: str) -> tuple[str | None, int | None]:
     """A model's id and window in the catalogue that genai-prices ships."""
     from genai_prices.data_snapshot import get_snapshot
 
-    catalogue = get_snapshot()
-    provider, rest = re.split("[:/]", name, maxsplit=1) if re.search("[:/]", name) else ("", name)
-    bedrock = re.sub(r"^(\w+\.)?anthropic\.|-v\d+(:\d+)?$", "", name.rpartition("/")[2])
-    found: tuple[str | None, int | None] = None, None
-    for model_name, provider_id in (
-        (name, None),
-        (rest, provider or None),
-        (rest, None),
-        (bedrock, None),
-        (name, "aws"),
-        (name, "openrouter"),
-    ):
+    def find(model: str, provider: str | None = None) -> tuple[str, str, int | None] | None:
         try:
-            _, model = catalogue.find_provider_model(model_name, None, provider_id, None)
+            host, entry = get_snapshot().find_provider_model(model, None, provider, None)
         except LookupError:
-            continue
-        if model.context_window:
-            return model.id, model.context_window
-        found = model.id, None
-    return found
+            return None
+        return host.id, entry.id, entry.context_window
+
+    prefix, _, rest = name.replace("/", ":", 1).partition(":")
+    bedrock = re.sub(r"^(\w+\.)?anthropic\.|-v\d+(:\d+)?$", "", name.rpartition("/")[2])
+    spellings = (
+        *((name, None), (rest, prefix), (rest, None)),
+        *((bedrock, None), (name, "aws"), (name, "openrouter")),
+    )
+    entries = [entry for spelling in spellings if spelling[0] and (entry := find(*spelling))]
+    if not entries:
+        return None, None
+    host, model_id, _ = entries[0]
+    # OpenRouter's listing often has a window that the maker's own lacks.
+    entries += filter(None, [find(f"{host}/{model_id}", "openrouter")])
+    return model_id, next((window for _, _, window in entries if window), None)
