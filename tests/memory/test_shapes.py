@@ -4,6 +4,7 @@ import json
 from operator import itemgetter
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.documents import Document
 from langchain_core.messages import (
     AIMessage,
@@ -211,15 +212,22 @@ def test_a_second_model_without_a_placeholder_gets_no_history():
     assert chain.history("ana").transcript[-1].content == "Très bien."
 
 
-@pytest.mark.parametrize("wrapper", ["bare", "prompt", "lambda"])
+@pytest.mark.parametrize("wrapper", ["bare", "prompt", "text slot", "lambda"])
 def test_a_tool_loop_spans_calls(server, wrapper):
     llm = server.openai().bind_tools([TOOL])
     prompt = ChatPromptTemplate([SYSTEM, ("placeholder", "{history}"), ("placeholder", "{input}")])
-    runnable = {"bare": llm, "prompt": prompt | llm, "lambda": lambda m: llm.invoke(m)}[wrapper]
+    runnable = {
+        "bare": llm,
+        "prompt": prompt | llm,
+        "text slot": PROMPT | llm,
+        "lambda": lambda m: llm.invoke(m),
+    }[wrapper]
     chain = remembered(runnable, 1000 if wrapper != "lambda" else 700)
 
     def say(message):
-        return chain.invoke({"input": [message]} if wrapper == "prompt" else [message], session())
+        return chain.invoke(
+            [message] if wrapper in ("bare", "lambda") else {"input": [message]}, session()
+        )
 
     server.reply = Reply(calls=[("lookup", {})])
     asked = say(HumanMessage(QUESTION))
@@ -257,6 +265,63 @@ def test_a_system_prompt_sent_on_every_turn_is_kept_once():
         chain.invoke([SystemMessage("Be brief."), HumanMessage(f"Turn {turn}")], session())
     for messages in (model.requests[-1], chain.history("ana").transcript):
         assert [i for i, message in enumerate(messages) if message.type == "system"] == [0]
+
+
+@pytest.mark.parametrize("wrapper", ["bare", "prompt", "lambda"])
+def test_a_system_prompt_that_changes_replaces_the_stored_one(wrapper):
+    model = Scripted()
+    prompt = ChatPromptTemplate([MessagesPlaceholder("messages")])
+    runnable = {"bare": model, "prompt": prompt | model, "lambda": lambda m: model.invoke(m)}
+    chain = RunnableWithMemory(runnable[wrapper], TokenWindow(MODEL, max_input_tokens=600))
+    for turn in range(4):
+        chain.invoke([("system", prose(400, turn)), ("user", f"Turn {turn}")], session())
+        assert [m.content for m in model.requests[-1] if m.type == "system"] == [prose(400, turn)]
+        assert len(model.requests[-1]) == 2 * turn + 2
+    chain.invoke("No system prompt this time.", session())
+    assert model.requests[-1][0].content == prose(400, 0)
+
+
+def test_history_reaches_a_chain_that_a_function_routes_to():
+    classifier, model = Scripted(), Scripted()
+    answer = PROMPT | model
+    chain = remembered(RunnablePassthrough.assign(topic=NO_SLOT | classifier) | (lambda _: answer))
+    chain.invoke(ASK, session())
+    assert PAST[-1] in model.requests[0] and len(classifier.requests[0]) == 2
+
+
+def test_messages_given_to_a_text_slot_are_sent_as_messages():
+    model = Scripted()
+    picture = HumanMessage([{"type": "image_url", "image_url": {"url": "https://example.com/a"}}])
+    remembered(PROMPT | model, 3000).invoke({"input": picture}, session())
+    assert model.requests[-1][-1] is picture
+    dressed = remembered(ChatPromptTemplate([("human", "Q: {input}")]) | model)
+    dressed.invoke({"input": [HumanMessage("Why?")]}, session())
+    assert model.requests[-1][-1].content == "Q: Why?"
+    with pytest.raises(ValueError, match="placeholder"):
+        dressed.invoke({"input": picture}, session())
+
+
+def test_an_overflow_out_of_sight_fails_one_turn_and_not_the_rest(server):
+    server.window, llm = 4000, server.openai()
+    window = TokenWindow(llm, context_window=4000)
+    chain = RunnableWithMemory(lambda m: llm.invoke([("system", prose(1500)), *m]), window)
+    chain.history("ana").add_messages(PAST)
+    with pytest.raises(Exception, match="maximum context length"):
+        chain.invoke("Hi", session())
+    for _ in range(8):
+        chain.invoke(prose(150), session())
+    assert len(server.refused) == 1
+
+
+def test_a_graph_is_remembered_or_refused_before_it_runs():
+    model = Scripted()
+    chain = remembered(create_agent(model))
+    chain.invoke({"messages": [("user", "One")]}, session())
+    list(chain.stream({"messages": [("user", "Two")]}, session(), stream_mode="values"))
+    with pytest.raises(ValueError, match="TokenWindowMiddleware"):
+        list(chain.stream({"messages": [("user", "Three")]}, session()))
+    saved = chain.history("ana").transcript[len(PAST) :]
+    assert [m.content for m in saved] == ["One", model.reply, "Two", model.reply]
 
 
 def test_braces_in_a_users_text_stay_text():

@@ -1,7 +1,7 @@
 """One turn of a remembered chain: getting the history in, and to the model."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from operator import is_
@@ -48,7 +48,10 @@ class Exchange:
         self.config: RunnableConfig = {**config}
         self.config["configurable"] = {**config["configurable"], CONFIG_KEY: self}
         self.conversation = session.load()
-        self.added = self._without_repeated_system(plan.added)
+        # System messages that lead the input are this turn's prompt. Only the first are saved.
+        lead = leading_system(plan.added[:-1]) if self.conversation.messages else 0
+        self._system, self.added = plan.added[:lead], plan.added[lead:]
+        self._unseen_call: Call | None = None
         asked = last_question(self.added)
         self._question = None if asked is None else self.added[asked]
         self.reply: AIMessage | None = None
@@ -57,23 +60,31 @@ class Exchange:
         """What the chain is given as history."""
         self.value = self._input()
 
-    def _without_repeated_system(self, added: list[BaseMessage]) -> list[BaseMessage]:
-        """A system prompt that is passed on every turn is already at the head of the history."""
-        lead = leading_system(added)
-        stored = self.conversation.messages[:lead]
-        repeated = [(role(m), m.content) for m in stored] == [
-            ("system", m.content) for m in added[:lead]
-        ]
-        return added[lead:] if repeated and lead < len(added) else added
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Lower the budget if a model that is out of sight overflows, so the next turn works.
+
+        This one is not run again, as there is no telling what else the chain did.
+        """
+        try:
+            yield
+        except Exception as error:
+            if self._unseen_call:
+                self._unseen_call.failed(error)
+            raise
 
     def _input(self) -> Any:
-        plan = self.plan
+        plan, value = self.plan, self.plan.value
+        if value is plan.added:
+            value = self.added
+        elif plan.slot is not None:
+            value = {**value, plan.slot: self.added}
         if plan.route is Route.INSERTED:
-            return self.added if plan.value is plan.added else plan.value
+            return value
         given = self.handed
         if plan.merged and plan.route is not Route.BLIND:
             given = [*given, *self.added]
-        return given if plan.key is None else {**plan.value, plan.key: given}
+        return given if plan.key is None else {**value, plan.key: given}
 
     def _hand_over(self) -> list[BaseMessage]:
         route = self.plan.route
@@ -112,7 +123,10 @@ class Exchange:
             request = continued(prompt, self.conversation, partial=True)
         else:
             request = history_alone(prompt, self.conversation, self._question)
-        call = Call(self.window, request, model, settings, self.config)
+        call = Call(
+            self.window, replace(request, system=self._system), model, settings, self.config
+        )
+        self._unseen_call = call if model is None else None
         policy = self.window.policy if blind else replace(self.window.policy, strategies=())
         fit = call.fit() if model is None else call.draft(policy)
         return _History(fit.messages[len(prompt) :])
@@ -122,6 +136,7 @@ class Exchange:
     ) -> Request:
         """What to fit, given the messages that reached a model."""
         handed, route = self.handed, self.plan.route
+        messages = self._as_given(messages)
         if route is Route.BLIND:
             return Request.of(self._rerendered(messages, model.model, settings))
         if (start := _find(handed, messages)) is not None:
@@ -137,9 +152,28 @@ class Exchange:
         own = len([*takewhile(bool, map(is_, after, self.added))])
         if not own and last_question(after) is not None:
             split = len(self.conversation.messages)
-            return Request(before, self.conversation, split, after, self._question)
-        request = continued(before, self.conversation, after[:own], after[own:])
-        return replace(request, question=self._question)
+            request = Request(before, self.conversation, split, after)
+        else:
+            request = continued(before, self.conversation, after[:own], after[own:])
+        return replace(request, question=self._question, system=self._system)
+
+    def _as_given(self, messages: list[BaseMessage]) -> list[BaseMessage]:
+        """Put back messages that a text slot such as `("human", "{input}")` turned into a repr."""
+        if self.plan.as_text is None:
+            return messages
+        text, added = self.plan.as_text, self.added
+        for index, message in enumerate(messages):
+            if message.content == text:
+                return [*messages[:index], *added, *messages[index + 1 :]]
+            if isinstance(message.content, str) and text in message.content:
+                if added != [self._question] or not isinstance(added[0].content, str):
+                    raise ValueError(
+                        "The input holds more than a user's text, but the prompt takes it as text. "
+                        'Give it a slot of its own, as in ("placeholder", "{input}").'
+                    )
+                content = message.content.replace(text, added[0].content)
+                messages[index] = message.model_copy(update={"content": content})
+        return messages
 
     def _rerendered(
         self, messages: list[BaseMessage], model: Step, settings: dict[str, Any]

@@ -94,22 +94,25 @@ class RunnableWithMemory(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         exchange = self._begin(input, config)
-        output = self._chain.invoke(exchange.value, exchange.config, **kwargs)
+        with exchange.learning():
+            output = self._chain.invoke(exchange.value, exchange.config, **kwargs)
         self._finish(exchange, output)
         return output
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         exchange = await offload(self._begin, input, config)
-        output = await self._chain.ainvoke(exchange.value, exchange.config, **kwargs)
+        with exchange.learning():
+            output = await self._chain.ainvoke(exchange.value, exchange.config, **kwargs)
         await asyncio.shield(offload(self._finish, exchange, output))
         return output
 
     def stream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Any]:
+        self._check_streamable(kwargs)
         exchange, chunks = self._begin(input, config), []
         stream: Any = self._chain.stream(exchange.value, exchange.config, **kwargs)
-        with closing(stream):
+        with closing(stream), exchange.learning():
             try:
                 for chunk in stream:
                     chunks.append(chunk)
@@ -122,17 +125,27 @@ class RunnableWithMemory(Runnable[Any, Any]):
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        self._check_streamable(kwargs)
         exchange, chunks = await offload(self._begin, input, config), []
         stream: Any = self._chain.astream(exchange.value, exchange.config, **kwargs)
         async with aclosing(stream):
             try:
-                async for chunk in stream:
-                    chunks.append(chunk)
-                    yield chunk
+                with exchange.learning():
+                    async for chunk in stream:
+                        chunks.append(chunk)
+                        yield chunk
             except _CANCELLED:
                 await asyncio.shield(offload(self._abandon, exchange, chunks))
                 raise
         await asyncio.shield(offload(self._finish, exchange, joined(chunks)))
+
+    def _check_streamable(self, options: dict[str, Any]) -> None:
+        mode = getattr(self.runnable, "stream_mode", "values")
+        if options.get("stream_mode", mode) != "values":
+            raise ValueError(
+                "A graph's stream does not say what to save unless stream_mode='values'. For an "
+                "agent, use a checkpointer and TokenWindowMiddleware instead."
+            )
 
     def _remembering(self) -> Step:
         slots: frozenset[str] = frozenset()

@@ -27,6 +27,8 @@ class Session(Protocol):
 
 def open_source(store: Any) -> Source:
     """What `store=` names: a `Store`, or the user's `get_session_history` function."""
+    if isinstance(store, type) and issubclass(store, Store):
+        raise TypeError(f"store= takes an instance: {store.__name__}().")
     return store if callable(store) and not isinstance(store, Store) else open_store(store)
 
 

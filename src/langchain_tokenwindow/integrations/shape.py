@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -10,7 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.output_parsers import BaseOutputParser
 from langchain_core.prompt_values import PromptValue
 from langchain_core.prompts import BasePromptTemplate, MessagesPlaceholder
-from langchain_core.runnables import RunnableSequence
+from langchain_core.runnables import RunnableLambda, RunnableSequence
 
 from langchain_tokenwindow.chains import Step, steps
 from langchain_tokenwindow.messages import as_messages
@@ -44,6 +45,10 @@ class Plan:
     """The input key that takes history. None means the input itself."""
     merged: bool = False
     """Whether that place takes the added messages too."""
+    slot: str | None = None
+    """The input key of the added messages, if a placeholder takes them."""
+    as_text: str | None = None
+    """What a text template would make of them, if they were not given as text."""
 
 
 def placeholders(prompt: object) -> dict[str, MessagesPlaceholder]:
@@ -66,6 +71,9 @@ class Shape:
         self._variables = {
             name for p in self.prompts for name in (*p.input_variables, *p.optional_variables)
         }
+        # A function hides its steps, but LangChain can list the runnables that its source names.
+        named = (dep for step in found if isinstance(step, RunnableLambda) for dep in step.deps)
+        self._hidden_slots = {name for dep in named for s in steps(dep) for name in placeholders(s)}
         plain = all(isinstance(step, BaseChatModel | BaseOutputParser) for step in found[1:])
         self._opens_on_prompt = isinstance(self._first, BasePromptTemplate)
         self._direct = plain and self._opens_on_prompt and isinstance(chain, RunnableSequence)
@@ -89,25 +97,25 @@ class Shape:
             return Plan(value, added, Route.BLIND, merged=True)
 
         input_key = self._find_input_key(value)
-        added = _question(value[input_key])
-        if input_key in self._slots:
-            value = {**value, input_key: added}
+        given, slot = value[input_key], input_key if input_key in self._slots else None
+        as_text = None if slot or isinstance(given, str | int | float) else str(given)
+        plan = partial(Plan, value, _question(given), slot=slot, as_text=as_text)
         if key := self._find_history_key(value, input_key):
-            return Plan(value, added, self._route(key), key)
-        if input_key in self._slots:
-            return Plan(value, added, self._route(input_key), input_key, merged=True)
-        if self.models and (self.prompts or isinstance(value[input_key], str)):
-            return Plan(value, added, Route.INSERTED)
-        if self.prompts or (isinstance(value[input_key], str) and not self._input_key):
+            return plan(self._route(key), key)
+        if slot:
+            return plan(self._route(slot), slot, merged=True)
+        if self.models and (self.prompts or isinstance(given, str)):
+            return plan(Route.INSERTED)
+        if self.prompts or (isinstance(given, str) and not self._input_key):
             raise ValueError(
                 "This chain shows no model and no placeholder, so it is not clear where history "
                 "goes. Pass history_messages_key= with the input key that should receive it."
             )
-        return Plan(value, added, Route.BLIND, input_key, merged=True)
+        return plan(Route.BLIND, input_key, merged=True)
 
     def _route(self, key: str) -> Route:
         slot = self._slots.get(key)
-        if slot is None or slot.n_messages or not self.models:
+        if slot is None or slot.n_messages or not self.models or key in self._hidden_slots:
             return Route.BLIND
         return Route.MARKED if self._direct else Route.SWAPPED
 
@@ -128,6 +136,8 @@ class Shape:
         keys = [key for key in value if key != self._history_key and key not in _USUAL_NAMES]
         if len(keys) > 1:
             keys = ["input"] if "input" in keys else [k for k in keys if is_speech(value[k])]
+        if not value:
+            raise ValueError("The input has no messages.")
         if len(keys) != 1:
             raise ValueError(
                 f"It is not clear which of {list(value)} is the user's message. "
@@ -138,9 +148,10 @@ class Shape:
     def _find_history_key(self, value: Mapping[str, Any], input_key: str) -> str | None:
         if self._history_key:
             return self._history_key
-        usual = [name for name in _USUAL_NAMES if name in self._variables and name != input_key]
+        variables = self._variables | self._hidden_slots
+        usual = [name for name in _USUAL_NAMES if name in variables and name != input_key]
         free = [name for name in self._slots if name not in value and name != "agent_scratchpad"]
-        keys = usual or free
+        keys = usual or free or sorted(self._hidden_slots - {*value, "agent_scratchpad"})
         if len(keys) > 1:
             raise ValueError(
                 f"It is not clear which of {keys} takes the history. Pass history_messages_key=."
