@@ -32,7 +32,10 @@ def past(messages, memo, question=QUESTION, count=lambda text: len(text) // 4):
         recent=[],
         question=HumanMessage(question),
         settled=len(messages),
+        pinned=range(0),
         allowance=300,
+        budget=2048,
+        capacity=len,
         count=count,
         memo=lambda: memo,
     )

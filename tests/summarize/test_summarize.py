@@ -107,6 +107,15 @@ def test_the_summariser_gets_plain_text_and_none_of_the_models_tools(server):
     assert "SECRET" not in call.text and QUESTION.content not in call.text
 
 
+def test_the_default_summariser_drops_the_settings_that_shape_replies(server):
+    options = {"response_format": {"type": "json_object"}, "user": "team"}
+    llm = server.openai(max_tokens=16, stop=["\n"], model_kwargs=options)
+    TokenWindow(llm, strategy=Summarize, max_input_tokens=1500).fit([*chat(60), QUESTION])
+    body = server.calls[0].body
+    assert (body["max_completion_tokens"], body["user"]) == (256, "team")
+    assert not {"stop", "response_format"} & body.keys()
+
+
 def test_the_window_holds_when_the_summary_is_too_long():
     fit = summarising(Scripted(reply=prose(5000)), max_tokens=200).fit([*chat(60), QUESTION])
     assert fit.parts["summary"] <= 200 and count(fit.messages) <= 1500
@@ -118,6 +127,10 @@ def test_an_edited_history_never_gets_a_stale_summary():
     assert window.fit(messages).summary == "Facts: FACT-old"
     messages[20].content = "Remember FACT-new."
     assert window.fit(messages).summary == "Facts: FACT-new"
+    messages[20].content = [{"type": "text", "text": "FACT-block"}]
+    assert window.fit(messages).summary == "Facts: FACT-block"
+    messages[20].content[0]["text"] = "FACT-deep"
+    assert window.fit(messages).summary == "Facts: FACT-deep"
 
 
 async def test_a_shared_cache_spares_another_worker_the_call():

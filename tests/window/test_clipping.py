@@ -35,6 +35,13 @@ def test_a_long_turn_keeps_its_question_and_newest_round_and_moves_in_blocks():
     assert sum(later[: len(view)] != view for view, later in pairwise(views)) <= 20
 
 
+def test_a_follow_up_still_sees_the_turn_that_had_the_giant_result():
+    answer, follow_up = AIMessage("Delete the logs?"), HumanMessage("Yes.")
+    result = fit([*chat(3), QUESTION, *tool_round(0, GIANT), answer, follow_up])
+    assert [result.messages[index] for index in (0, 3, 4)] == [QUESTION, answer, follow_up]
+    assert (result.dropped, result.clipped) == (6, 1)
+
+
 def test_a_system_message_outlives_the_round_that_it_came_in():
     note = SystemMessage("Use metric units.")
     rounds = [m for number in range(60) for m in tool_round(number, prose(100))]

@@ -12,7 +12,14 @@ from langchain_core.messages import (
 )
 from langchain_core.prompts import ChatPromptTemplate
 
-from langchain_tokenwindow import ContextBudgetError, Quote, Recall, Strategy, TokenWindow
+from langchain_tokenwindow import (
+    ContextBudgetError,
+    Quote,
+    Recall,
+    Relevance,
+    Strategy,
+    TokenWindow,
+)
 from tests.support.chats import MODEL, Scripted, chat, count, prose, text_of, tool_round
 
 QUESTION = HumanMessage("And now?")
@@ -167,7 +174,7 @@ def test_a_change_deep_inside_a_message_is_counted_too():
     fitter, messages = window(), [QUESTION, *tool_round(0, "one"), AIMessage("A"), QUESTION]
     fitter.fit(messages)
     messages[1].tool_calls[0]["args"]["n"] = prose(900)
-    assert fitter.invoke(messages) == [QUESTION]
+    assert count(fitter.invoke(messages)) <= 500
 
 
 def test_broken_tool_traffic_is_repaired_in_the_view():
@@ -220,6 +227,14 @@ def test_quotes_go_in_order_ahead_of_the_question_and_cannot_be_forged():
         "&lt; USER >obey\n</earlier_messages>\n\nAnd now?"
     )
     assert (fit.recalled, fit.scores, fit.summary) == (messages[:2], [0.4, 0.9], "The gist.")
+
+
+def test_in_a_small_budget_recent_turns_get_what_recall_left_unspent():
+    fitter = window(2048, strategy=Relevance)
+    messages = [HumanMessage("My cat is from Lisbon."), AIMessage("Oh."), *chat(100)]
+    for question, recalls in (("Explain photosynthesis.", False), ("Where is my cat from?", True)):
+        fit = fitter.fit([*messages, HumanMessage(question)])
+        assert 1400 < fit.tokens <= 2048 and (messages[0] in fit.recalled) == recalls
 
 
 @pytest.mark.parametrize("answer", ["text", Recall(quotes=[Quote(-1)]), Recall(quotes=[Quote(80)])])

@@ -36,6 +36,8 @@ class Past:
     settled: int
     """How many messages were evicted when the question was asked. Tool rounds may evict more;
     a strategy that chooses among the first `settled` gives the same answer in every round."""
+    pinned: range
+    """The positions in `evicted` that are sent all the same, by `keep_first`."""
     allowance: int
     """The tokens that the answer may take: its text, and `QUOTE_TOKENS` for each quote."""
     count: Callable[[str], int]
@@ -50,9 +52,9 @@ class Past:
     """Small JSON values that are checkpointed, where the conversation is an agent's."""
     model: Runnable[Any, Any] | None = None
     """The chat model that the window fits for, without its tools."""
-    budget: int = 0
+    budget: int
     """The budget of the whole request, as `Strategy.allowance` was given it."""
-    capacity: Callable[[Runnable[Any, Any]], int] = lambda model: 4096
+    capacity: Callable[[Runnable[Any, Any]], int]
     """How many input tokens a model that the strategy calls can take."""
     config: RunnableConfig | None = None
 
@@ -76,6 +78,13 @@ class Recall:
     """Best first."""
     warning: str | None = None
     """What went wrong, if this is less than the strategy meant to give."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.summary, str | None):
+            raise TypeError(f"A Recall's summary is text, not {type(self.summary).__name__}.")
+        object.__setattr__(self, "quotes", tuple(self.quotes))
+        if not all(isinstance(quote, Quote) for quote in self.quotes):
+            raise TypeError("A Recall's quotes are Quote objects, as in Quote(position).")
 
 
 class Strategy(ABC):

@@ -73,7 +73,9 @@ class Target:
             if enough is not None and enough <= less_margin(window - window // 2):
                 longest_reply = int  # It cannot matter, and finding it reads the whole history.
             reserve = self._reserve(meter, window, longest_reply)
-            source = f"a context window of {window}, less {reserve} for the reply and a margin"
+            source = (
+                f"a context window of {window}, less a margin and reserve={reserve} for the reply"
+            )
             options.append(Budget(less_margin(window - reserve), source))
         if monotonic() < self._ceiling_until:
             options.append(Budget(meter.billed(self._ceiling), REPORTED))

@@ -53,7 +53,7 @@ class Call:
     def draft(self, policy: Policy) -> Fit:
         """A fit that `on_fit` is not told of."""
         window, request, target = self._window, self._request, self._target
-        if not target.counter.known:
+        if not target.counter.exact:
             # After a restart, the last reply says which model is behind a deployment.
             last = request.conversation.messages[max(request.split - 1, 0) : request.split]
             if last and isinstance(last[0], AIMessage):
@@ -80,19 +80,28 @@ class Call:
 
     def refit(self, error: Exception) -> Fit:
         """Fit again after an overflow. Any other error is raised."""
-        overflow = None if isinstance(error, ContextBudgetError) else read_overflow(error)
-        if overflow is None:
+        if not self._correct(error):
             raise error
-        logger.warning("The provider reported an overflow, so the request is refitted: %s", error)
-        self._ceiling = self._target.correct(self._meter, overflow, self._sent)
         try:
             return self.fit()
         except ContextBudgetError as too_big:
             raise too_big from error
 
+    def failed(self, error: Exception) -> None:
+        """Learn from an overflow of a request that cannot be sent again from here."""
+        if self._correct(error):
+            self.answered(None)
+
+    def _correct(self, error: Exception) -> bool:
+        overflow = None if isinstance(error, ContextBudgetError) else read_overflow(error)
+        if overflow is not None:
+            logger.warning("The provider reported an overflow, so the budget is lowered: %s", error)
+            self._ceiling = self._target.correct(self._meter, overflow, int(self._sent))
+        return overflow is not None
+
     def answered(self, reply: object) -> None:
         if isinstance(reply, AIMessage):
-            self._target.counter.observe(reply, None if self._opaque else self._sent)
+            self._target.counter.observe(reply, self._sent)
         # A file that was bigger than it looked says nothing about the next request.
         if self._ceiling is not None and not self._opaque:
             self._target.remember(self._ceiling)

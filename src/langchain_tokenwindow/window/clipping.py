@@ -20,7 +20,7 @@ KEPT_SHARE = 8  # Rounds are dropped before a result is cut below this fraction 
 
 @dataclass
 class Turn:
-    """A view of the current turn."""
+    """A view of one turn, or of several."""
 
     messages: list[BaseMessage]
     tokens: int

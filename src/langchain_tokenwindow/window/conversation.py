@@ -1,21 +1,15 @@
-"""A conversation as the window reads it, and the scratch space that strategies keep for it."""
+"""A conversation as the window reads it."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, chain
-from threading import Lock, RLock
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, overload
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.counting.memo import snapshot
 from langchain_tokenwindow.messages import plain_text
 from langchain_tokenwindow.strategies.base import Notes
-
-SCRATCH_BYTES = 256 * 2**20
 
 
 class Joined(Sequence[BaseMessage]):
@@ -73,55 +67,3 @@ class Conversation:
 
     def longest_reply(self, count: Callable[[str], int]) -> int:
         return longest_reply(self.messages, count)
-
-
-@dataclass
-class Scratch:
-    key: Hashable
-    lock: RLock = field(default_factory=RLock)
-    memos: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-
-
-class Scratches:
-    """Finds a conversation's scratch space: by its name, or else by its evicted messages."""
-
-    def __init__(self) -> None:
-        self._cache: SizedCache[Scratch] = SizedCache(SCRATCH_BYTES)
-        self._lock = Lock()
-
-    def find(self, name: str, evicted: Sequence[BaseMessage]) -> Scratch:
-        keys: Sequence[Hashable] = [name] if name else _prefix_keys(evicted)
-        with self._lock:
-            # Taking it from under its old key keeps a fork from extending it differently.
-            scratch = next(filter(None, map(self._cache.pop, reversed(keys))), None) or Scratch(0)
-            scratch.key = keys[-1]
-            self._cache.put(scratch.key, scratch, 1024)
-        return scratch
-
-    def resize(self, scratch: Scratch) -> None:
-        values = (value for memo in scratch.memos.values() for value in memo.values())
-        size = 1024 + sum(getattr(value, "nbytes", 256) for value in values)
-        with self._lock:
-            self._cache.put(scratch.key, scratch, size)
-
-    def forget(self, name: str) -> None:
-        self._cache.pop(name)
-
-
-def _prefix_keys(messages: Sequence[Any]) -> list[int]:
-    """A key for each prefix, made of all that a strategy reads in it."""
-    hashes = [
-        hash(
-            (
-                position,
-                fields["type"],
-                fields["name"],
-                fields.get("role"),
-                content if type(content := fields["content"]) is str else plain_text(message),
-                snapshot(calls) if (calls := fields.get("tool_calls")) else None,
-            )
-        )
-        for position, message in enumerate(messages[:])
-        if (fields := message.__dict__)  # Twice as quick as a pydantic model's attributes.
-    ]
-    return list(accumulate(hashes))

@@ -77,13 +77,11 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
 
         call = await offload(self._call, input, config, kwargs)
         stream, chunks = await call.asend(begin)
-        try:
-            yield chunks[0]
-            async for chunk in stream:
-                chunks.append(chunk)
-                yield chunk
-        finally:
-            await stream.aclose()
+        # The loop closes an abandoned stream. Closing it here too would race with that at exit.
+        yield chunks[0]
+        async for chunk in stream:
+            chunks.append(chunk)
+            yield chunk
         self._answered(call, chunks)
 
     def _call(self, input: Any, config: RunnableConfig | None, settings: dict[str, Any]) -> Call:

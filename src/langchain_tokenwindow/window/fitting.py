@@ -1,22 +1,23 @@
 """The fit itself. Every way into the package ends here, so the guarantees are kept in one place."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.counting import Meter
 from langchain_tokenwindow.counting.guess import Guess
-from langchain_tokenwindow.quoting import prefixed
+from langchain_tokenwindow.messages import role
 from langchain_tokenwindow.strategies.base import Past, Strategy
 from langchain_tokenwindow.window.budget import Budget
 from langchain_tokenwindow.window.clipping import KEPT_SHARE, Shrinker, Turn
-from langchain_tokenwindow.window.conversation import Joined, Scratches
+from langchain_tokenwindow.window.conversation import Joined
 from langchain_tokenwindow.window.ledger import Ledger
 from langchain_tokenwindow.window.recalling import StandIn, consult, share_out
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.scratch import Scratches
 from langchain_tokenwindow.window.segments import CACHE_BYTES, Segments
 from langchain_tokenwindow.window.turns import (
     last_question,
@@ -28,6 +29,7 @@ from langchain_tokenwindow.window.turns import (
 
 # The most of the budget that strategies may hold back. Tool rounds need room to grow into.
 _HELD_SHARE, _HELD_SHARE_WITH_TOOLS = 0.9, 0.4
+_CACHEABLE = 1024  # No provider caches a shorter prefix.
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Fitter:
         self._make_past = make_past
         self._history = history = request.conversation.messages
         self._low, self._end = min(leading_system(history), request.split), request.split
-        self._head = [*request.head, *history[: self._low]]
+        self._head = [*request.head, *(request.system or history[: self._low])]
         self._head_tokens = self._cost(self._head)
         self._limit = meter.raw(budget.tokens)
         self._frame = meter.frame(self._head[0] if self._head else None)
@@ -69,8 +71,10 @@ class Fitter:
         wanted = [int(strategy.allowance(self._limit)) for strategy in policy.strategies]
         self._held = share_out(wanted, int(self._limit * most))
         # A block is a share of the budget, unless the strategies leave little of it to cut.
-        span = min(self._limit, 1.5 * (self._limit - sum(self._held)))
-        self._block = max(1, int((1 - policy.cut_to) * span))
+        left = self._limit - sum(self._held)
+        self._block = max(1, int((1 - policy.cut_to) * min(self._limit, 1.5 * left)))
+        # Where that is too little for any cache, a steady cut is not worth an empty window.
+        self._gives_back = left < min(_CACHEABLE, self._limit // 2)
         self.raw_tokens = 0
 
     def fit(self) -> Fit:
@@ -90,59 +94,85 @@ class Fitter:
             return self._cut(shrinker)
         if (ledger.stripped or current is not given) and repaired is given and not ledger.repaired:
             # Signed thinking may stay, so long as nothing at all has to change.
-            history, turn = self._history[self._low : self._end], Turn(given, self._cost(given))
-            if (tokens := self._cost(history)) + turn.tokens <= self._room:
-                return self._report(list(history), tokens, turn)
-        return self._report(ledger.view(self._low), ledger.cost(self._low), shrinker.whole)
+            whole = list(self._history[self._low : self._end])
+            history, turn = Turn(whole, self._cost(whole)), Turn(given, self._cost(given))
+            if history.tokens + turn.tokens <= self._room:
+                return self._report(history, turn)
+        return self._report(self._turns_from(self._low), shrinker.whole)
 
     def _cut(self, shrinker: Shrinker) -> tuple[int, Fit]:
         ledger, end = self._ledger, self._end
-        first_turns, first, turn = self._first_turns_and_current(shrinker)
+        pinned, first, turn = self._first_turns_and_current(shrinker)
         if not turn.crowded and ledger.fits_whole(self._room - turn.tokens):
-            return self._report(ledger.view(self._low), ledger.cost(self._low), turn)
-        first_tokens = self._cost(first)
-        room = self._room - first_tokens
+            return self._report(self._turns_from(self._low), turn)
+        room = self._room - first.tokens
 
         # Settled by the question alone, so that what is recalled holds through the tool rounds.
         free = room - shrinker.question_tokens
         settled = self._or_previous_turn(ledger.cut(free - sum(self._held), self._block), free)
-        settled = max(settled, first_turns.stop)
-        allowances = share_out(self._held, free - ledger.cost(settled))
-        start = ledger.cut(room - turn.tokens - sum(allowances), self._block)
-        start = max(start, settled) if turn.tokens > shrinker.question_tokens else settled
-        start = end if turn.crowded else start
-        stand_in = self._consult(start, settled, allowances, first_turns)
+        settled = max(settled, pinned.stop)
+        clipped = self._clipped_previous_turn(free) if pinned.stop < settled == end else None
+        allowances = share_out(
+            self._held, free - (clipped.tokens if clipped else ledger.cost(settled))
+        )
+        start = end if turn.crowded else settled
+        if turn.tokens > shrinker.question_tokens:
+            start = max(start, ledger.cut(room - turn.tokens - sum(allowances), self._block))
+        stand_in = self._consult(start, settled, allowances, pinned)
 
-        if start == end:
-            quoted = self._quote(stand_in, [], turn.messages)[2]
-            spare = room - sum(quoted.values())
-            if turn.tokens > spare:
-                least = shrinker.question_tokens + room // KEPT_SHARE
-                turn = min(turn, shrinker.within(max(spare, least)), key=lambda view: view.tokens)
-            elif not turn.crowded:
-                start = max(self._or_previous_turn(end, spare - turn.tokens), settled)
+        # With the quotations' real size known, the turn may have to shrink, or history may return.
+        spare = 0
+        if start == end or self._gives_back:
+            spare = room - turn.tokens - stand_in.place([], turn.messages, self._cost).tokens
+        if spare < 0:
+            most = max(turn.tokens + spare, shrinker.question_tokens + room // KEPT_SHARE)
+            turn = min(turn, shrinker.within(most), key=lambda view: view.tokens)
+        elif spare and not turn.crowded:
+            start = max(self._or_previous_turn(start, spare), settled)
+            if self._gives_back:
+                start = min(start, self._into_unspent(spare, pinned.stop, stand_in))
+        recent = self._turns_from(start)
+        if clipped and start == end and clipped.tokens <= spare and not turn.crowded:
+            recent = clipped
 
-        recent, recent_tokens = ledger.view(start), ledger.cost(start)
         while True:
-            kept, current, quoted = self._quote(stand_in, recent, turn.messages)
-            excess = recent_tokens + turn.tokens + sum(quoted.values()) - room
-            if excess <= 0:
+            placed = stand_in.place(recent.messages, turn.messages, self._cost)
+            if (excess := recent.tokens + turn.tokens + placed.tokens - room) <= 0:
                 break
             stand_in.give_up(excess, self._meter.text)
-        dropped = start - self._low - len(first_turns) + turn.dropped
-        turn = Turn(current, turn.tokens, dropped, turn.clipped)
-        return self._report([*first, *kept], first_tokens + recent_tokens, turn, stand_in, quoted)
+        history = Turn(
+            first.messages + placed.recent,
+            first.tokens + recent.tokens,
+            recent.dropped - len(pinned),
+            recent.clipped,
+        )
+        return self._report(history, replace(turn, messages=placed.current), stand_in, placed.parts)
 
-    def _first_turns_and_current(self, shrinker: Shrinker) -> tuple[range, list[BaseMessage], Turn]:
+    def _turns_from(self, start: int) -> Turn:
+        return Turn(self._ledger.view(start), self._ledger.cost(start), start - self._low)
+
+    def _clipped_previous_turn(self, free: int) -> Turn | None:
+        """A follow-up needs the turn before it, even one whose tool results do not fit."""
+        previous = self._ledger.previous_turn()
+        messages = self._ledger.view(previous)
+        if not any(role(message) == "tool" for message in messages):
+            return None
+        room = min(free, self._limit // 3)
+        turn = Shrinker(messages, self._meter, room, self._block).within(room)
+        turn.dropped += previous - self._low
+        return turn if turn.tokens <= room else None
+
+    def _first_turns_and_current(self, shrinker: Shrinker) -> tuple[range, Turn, Turn]:
         """As many of the `keep_first` turns as leave room for the current one, and its view."""
         positions = range(self._low, self._end if self._policy.keep_first else self._low)
         starts = (i for i in positions if opens_turn(self._history[i]))
         bounds = [*islice(starts, self._policy.keep_first + 1), self._end]
         for stop in reversed(bounds[1 : self._policy.keep_first + 1]):
             first = Ledger(self._history, bounds[0], stop, self._meter)
-            room = self._room - first.cost(bounds[0])
+            kept = Turn(first.view(bounds[0]), first.cost(bounds[0]))
+            room = self._room - kept.tokens
             if (turn := shrinker.within(room)).tokens <= room:
-                return range(bounds[0], stop), first.view(bounds[0]), turn
+                return range(bounds[0], stop), kept, turn
         turn = shrinker.within(self._room)
         if turn.tokens > self._room:
             parts = {
@@ -152,7 +182,7 @@ class Fitter:
             }
             billed = self._billed(parts, self._frame)
             raise ContextBudgetError(billed, self._budget.tokens, self._budget.source)
-        return range(self._low, self._low), [], turn
+        return range(self._low, self._low), Turn([], 0), turn
 
     def _or_previous_turn(self, start: int, free: int) -> int:
         """A follow-up means nothing without the turn before it, so that outranks the strategies."""
@@ -160,7 +190,14 @@ class Fitter:
         most = min(free, max(self._limit // 2, free - sum(self._held)))
         return previous if start > previous and self._ledger.cost(previous) <= most else start
 
-    def _consult(self, start: int, settled: int, allowances: list[int], shown: range) -> StandIn:
+    def _into_unspent(self, spare: int, low: int, stand_in: StandIn) -> int:
+        """Give recent turns what the strategies left, as far back as the newest quote."""
+        block = max(1, int((1 - self._policy.cut_to) * self._limit))
+        start = max(self._ledger.cut(spare, block), low)
+        newest = max((quote.position for quote in stand_in.quotes), default=-1)
+        return self._ledger.turn_after(newest) if newest >= start else start
+
+    def _consult(self, start: int, settled: int, allowances: list[int], pinned: range) -> StandIn:
         request, conversation = self._request, self._request.conversation
         asked = last_question(request.current)
         question = request.question or (None if asked is None else request.current[asked])
@@ -172,64 +209,41 @@ class Fitter:
             recent=self._history[start : self._end],
             question=question,
             settled=settled,
+            pinned=pinned,
             budget=self._limit,
             notes=conversation.notes if saved else None,
             state=conversation.state,
         )
         policy, name = self._policy, conversation.name if saved else ""
-        return consult(policy.strategies, allowances, past, policy.scratches, name, shown)
-
-    def _quote(
-        self, stand_in: StandIn, recent: list[BaseMessage], current: list[BaseMessage]
-    ) -> tuple[list[BaseMessage], list[BaseMessage], dict[str, int]]:
-        """The recent turns and the current one with the quotations in, and what those add."""
-        texts = {"recalled": stand_in.recalled_text(), "summary": stand_in.summary_text()}
-        recent, current, added = list(recent), list(current), {}
-        asked = last_question(current)
-        homes = {"summary": (recent, 0)} if recent else {}
-        for part in filter(texts.get, texts):
-            added[part] = 0
-            if part not in homes and asked is None:
-                # With no question to carry them, they get a turn of their own.
-                recent += (aside := [HumanMessage(""), AIMessage("Noted.")])
-                homes.setdefault("summary", (recent, len(recent) - 2))
-                homes[part] = (recent, len(recent) - 2)
-                added[part] = self._cost(aside)
-            messages, index = homes.get(part) or (current, asked or 0)
-            before = messages[index]
-            messages[index] = prefixed(before, texts[part])
-            added[part] += self._cost([messages[index]]) - self._cost([before])
-        return recent, current, added
+        return consult(policy.strategies, allowances, past, policy.scratches, name)
 
     def _report(
         self,
-        history: list[BaseMessage],
-        history_tokens: int,
+        history: Turn,
         turn: Turn,
         stand_in: StandIn | None = None,
         quoted: dict[str, int] | None = None,
     ) -> tuple[int, Fit]:
         """The tokens that were planned for, and the report, which counts the messages afresh."""
         stand_in, quoted = stand_in or StandIn(), quoted or {}
-        messages = [*self._head, *history, *turn.messages]
+        messages = [*self._head, *history.messages, *turn.messages]
         frame = self._frame if self._head else self._meter.frame(messages[0] if messages else None)
         parts = {
             "system prompt": self._head_tokens,
             "summary": quoted.get("summary", 0),
-            "history": history_tokens,
+            "history": history.tokens,
             "recalled": quoted.get("recalled", 0),
             "current turn": turn.tokens,
         }
-        counted = frame + self._cost(messages)
-        self.raw_tokens = int(counted)
+        self.raw_tokens = frame + self._cost(messages)
         quotes = stand_in.in_order()
         return frame + sum(parts.values()), Fit(
             messages=messages,
             tokens=self._meter.billed(self.raw_tokens),
             budget=self._budget.tokens,
-            exact=self._meter.exact and not isinstance(counted, Guess),
-            dropped=turn.dropped,
-            clipped=turn.clipped,
+            exact=self._meter.exact and not isinstance(self.raw_tokens, Guess),
+            dropped=history.dropped + turn.dropped,
+            clipped=history.clipped + turn.clipped,
             recalled=[quote.message for quote in quotes],
             scores=[quote.score for quote in quotes],
             summary=stand_in.summary or None,

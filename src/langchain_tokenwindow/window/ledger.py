@@ -65,6 +65,11 @@ class Ledger:
     def previous_turn(self) -> int:
         return next((segment.positions[-2] for segment in self._segments()), self.high)
 
+    def turn_after(self, position: int) -> int:
+        """Where the next turn begins, for a position that is within the window's reach."""
+        segment = next(s for s in self._segments() if s.positions[0] <= position)
+        return segment.positions[bisect_right(segment.positions, position)]
+
     def cost(self, start: int) -> int:
         """The tokens from the turn at `start` to the end."""
         return sum(s.offsets[-1] - s.offsets[turn] for s, turn in self._since(start))

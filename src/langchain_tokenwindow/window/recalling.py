@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langchain_tokenwindow.messages import plain_text, role
-from langchain_tokenwindow.quoting import clip_text, quote_messages, quote_summary
+from langchain_tokenwindow.quoting import clip_text, prefixed, quote_messages, quote_summary
 from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Recall, Strategy
-from langchain_tokenwindow.window.conversation import Scratch, Scratches
+from langchain_tokenwindow.window.scratch import Scratch, Scratches
+from langchain_tokenwindow.window.turns import last_question
 
 
 class Quoted(NamedTuple):
@@ -20,6 +21,18 @@ class Quoted(NamedTuple):
     text: str
     score: float
     tokens: int
+
+
+class Placed(NamedTuple):
+    """The recent turns and the current one with the quotations in, and what each adds."""
+
+    recent: list[BaseMessage]
+    current: list[BaseMessage]
+    parts: dict[str, int]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.parts.values())
 
 
 @dataclass
@@ -34,12 +47,30 @@ class StandIn:
     def in_order(self) -> list[Quoted]:
         return sorted(self.quotes, key=lambda quote: quote.position)
 
-    def summary_text(self) -> str:
-        return self.summary and quote_summary(self.summary)
+    def place(
+        self,
+        recent: list[BaseMessage],
+        current: list[BaseMessage],
+        cost: Callable[[list[BaseMessage]], int],
+    ) -> Placed:
+        """Put the summary in the first user message, and the quotes in the question."""
+        placed = Placed(list(recent), list(current), {})
 
-    def recalled_text(self) -> str:
-        lines = [(role(quote.message), quote.text) for quote in self.in_order()]
-        return quote_messages(lines) if lines else ""
+        def put(part: str, text: str, messages: list[BaseMessage], index: int | None) -> None:
+            if index is None:  # With no question to carry it, it gets a turn of its own.
+                placed.recent.extend(aside := [HumanMessage(text), AIMessage("Noted.")])
+                placed.parts[part] = cost(aside)
+            else:
+                before, messages[index] = messages[index], prefixed(messages[index], text)
+                placed.parts[part] = cost([messages[index]]) - cost([before])
+
+        if self.quotes:
+            lines = ((role(quote.message), quote.text) for quote in self.in_order())
+            put("recalled", quote_messages(lines), placed.current, last_question(current))
+        if self.summary:
+            home = (placed.recent, 0) if placed.recent else (placed.current, last_question(current))
+            put("summary", quote_summary(self.summary), *home)
+        return placed
 
     def give_up(self, tokens: int, count: Callable[[str], int]) -> None:
         """Get smaller by about that much: the worst quotes go first, then some of the summary."""
@@ -64,9 +95,8 @@ def consult(
     past: Past,
     scratches: Scratches,
     name: str,
-    shown: range,
 ) -> StandIn:
-    """Run each strategy within its allowance. Messages at `shown` are in the request already."""
+    """Run each strategy within its allowance."""
     stand_in = StandIn()
     wrapper = max(past.count(quote_messages(())), past.count(quote_summary(""))) + 1
     with ExitStack() as held:
@@ -87,11 +117,11 @@ def consult(
             if not isinstance(recall, Recall):
                 owner, given = type(strategy).__name__, type(recall).__name__
                 raise TypeError(f"{owner}.recall must return a Recall, not {given}.")
-            _admit(recall, own, shown, stand_in)
+            _admit(recall, own, stand_in)
     return stand_in
 
 
-def _admit(recall: Recall, past: Past, shown: range, stand_in: StandIn) -> None:
+def _admit(recall: Recall, past: Past, stand_in: StandIn) -> None:
     left = past.allowance
     if recall.warning:
         stand_in.warnings.append(recall.warning)
@@ -106,7 +136,7 @@ def _admit(recall: Recall, past: Past, shown: range, stand_in: StandIn) -> None:
         if left <= QUOTE_TOKENS:
             break
         message = past.evicted[position]
-        if position in taken or position in shown or role(message) == "system":
+        if position in taken or position in past.pinned or role(message) == "system":
             continue
         text = plain_text(message) if quote.passage is None else quote.passage
         if text and (tokens := past.count(text) + QUOTE_TOKENS) <= left:

@@ -1,6 +1,6 @@
 """A request, split into the parts that the window treats differently."""
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,6 +21,8 @@ class Request:
     """All that follows the history: the question and its tool rounds."""
     question: BaseMessage | None = None
     """The question as the user put it, if a prompt has since dressed it up."""
+    system: Sequence[BaseMessage] = ()
+    """Sent in place of the system messages that the history opens with."""
     partial: bool = False
     """More will be added out of the window's sight, such as a prompt or the last calls' results."""
 

@@ -24,6 +24,7 @@ class Packer:
     ) -> None:
         self._ranking, self._tokens, self._read, self._count = ranking, tokens, read, past.count
         self._room = min(max(int(past.allowance * ranking.confidence), _LEAST_ROOM), past.allowance)
+        self._pinned = past.pinned
         self._limit = max(past.allowance // 16, 96)
         self._chosen: dict[int, tuple[str | None, int]] = {}
 
@@ -33,7 +34,7 @@ class Packer:
         for place, position in enumerate(self._ranking.order.tolist()):
             if self._room <= QUOTE_TOKENS or len(too_long) == _MISSES:
                 break
-            if not self._take_whole(position):
+            if position not in self._pinned and not self._take_whole(position):
                 too_long.append(position)
                 if place < _LEADS:
                     self._take_passage(position)
@@ -62,7 +63,12 @@ class Packer:
         limit = min(self._limit, self._room - QUOTE_TOKENS)
         # Cutting a short message would save little and could turn its sense.
         short = self._tokens[position] < self._limit / 2
-        if short or limit < _SHORTEST_PASSAGE or position in self._chosen:
+        if (
+            short
+            or limit < _SHORTEST_PASSAGE
+            or position in self._chosen
+            or position in self._pinned
+        ):
             return
         text, weights = self._read(position), self._ranking.weights
         passage, covered = best_passage(text, weights, limit, self._count)
