@@ -94,7 +94,7 @@ class Server:
         reply = self.script(call)
         said = [reply.text, *(name + json.dumps(arguments) for name, arguments in reply.calls)]
         call.completion_tokens = sum(map(counter.count_text, said))
-        call.completion_tokens += "/deployments/" in call.path  # Azure bills the closing token.
+        call.completion_tokens += "/deployments/" in call.path and "gpt-4o" in model  # Its end.
         answer = api(model, reply, call if self.usage else None, self.ids)
         return answer.events() if call.body.get("stream") else answer.whole()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from threading import Lock
+from threading import RLock
 
 from langchain_tokenwindow.counting.guess import doubt
 
@@ -19,7 +19,7 @@ class Estimate:
         self._prior = round(100 * scale)
         self.line = self._prior, 0
         self._seen: deque[tuple[int, int, int]] = deque(maxlen=64)
-        self._lock = Lock()
+        self._lock = RLock()  # The garbage collector may close a stream, and so re-enter.
 
     def scaled(self, raw: int) -> int:
         """The bill for a part of a request or for a reply, which bear no offset."""

@@ -47,14 +47,15 @@ def identify(target: Target) -> Model:
         model = replace(model, limits=likely.limits) if likely.exact else model
     profile = getattr(chat, "profile", None) or {}
     if most := profile.get("max_input_tokens"):
-        model = replace(model, limits=_with_profile(model.limits, most, profile))
+        model = replace(model, limits=_with_profile(model, most, profile))
     return model
 
 
-def _with_profile(limits: Limits, most: int, profile: Mapping[str, Any]) -> Limits:
+def _with_profile(model: Model, most: int, profile: Mapping[str, Any]) -> Limits:
     """A profile's input limit is often the whole window, so it may only lower a known one."""
+    limits = model.limits
     output_cap = limits.output_cap or profile.get("max_output_tokens")
-    if limits.window is None or (limits.output_cap is None and most > limits.window):
+    if limits.window is None or (not model.openai and most > limits.window):
         return Limits(most, None, output_cap)
     lower = most < (limits.input_cap or limits.window)
     return Limits(limits.window, most if lower else limits.input_cap, output_cap)

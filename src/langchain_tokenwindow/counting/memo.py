@@ -3,7 +3,7 @@
 import marshal
 from collections.abc import Hashable
 from itertools import islice
-from threading import Lock
+from threading import RLock
 from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
@@ -15,7 +15,7 @@ class Memo(Generic[V]):
     def __init__(self, max_bytes: int, entry_bytes: int) -> None:
         self._entries: dict[int, V] = {}
         self._capacity = max_bytes // entry_bytes
-        self._lock = Lock()
+        self._lock = RLock()  # The garbage collector may close a stream, and so re-enter.
         self.get = self._entries.get
 
     def put(self, key: int, value: V) -> V:

@@ -35,7 +35,7 @@ class Meter:
         model, tokenizer = identity.model, identity.tokenizer
         rules = model.generation.responses if responses else model.generation.chat
         self._estimate = identity.estimate
-        self._azure = azure
+        self._azure = azure and model.encoding == "o200k_base"  # No older model was seen to pay.
         self._frame = frame = Frame(body, rules, tokenizer, responses)
         assistant = rules.message + rules.assistant + (0 if responses else frame.label)
         image = rules.image_with_tools if frame.has_tools else 0

@@ -7,14 +7,14 @@ import warnings
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Lock
+from threading import RLock
 from types import FunctionType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
 
-_loading = Lock()
+_loading = RLock()  # The garbage collector may close a stream, and so re-enter.
 
 
 def load(name: str) -> "Encoding | None":
