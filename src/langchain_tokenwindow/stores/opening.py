@@ -110,7 +110,7 @@ def _from_object(target: object) -> Store:
         return _shared(id(target), partial(RedisStore, target))
     raise TypeError(
         f"Expected a Store, a SQLAlchemy engine, a Redis client or a URL like {_EXAMPLES}, "
-        f"got {type(target).__name__}."
+        f"got {type(target).__module__}.{type(target).__name__}."
     )
 
 
