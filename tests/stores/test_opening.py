@@ -132,7 +132,7 @@ async def test_an_engine_with_one_shared_connection():
         ("sqlite://chat.db", "three slashes"),
         ("sqlite:///chat.db?mode=ro", "not mode"),
         ("mysql://127.0.0.1/db", "no store for mysql"),
-        (42, "got int"),
+        (42, r"got builtins\.int"),
         (sqlalchemy.create_engine("sqlite://"), "each thread"),
         (create_async_engine("sqlite+aiosqlite://"), "Pass its URL"),
         (create_async_engine("sqlite+aiosqlite://").sync_engine, "Pass its URL"),
