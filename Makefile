@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet
 EXTRAS = -e '.[agents,offline,postgres,redis]'
 
-.PHONY: demo test lint dist test-lowest test-live bench
+.PHONY: demo test lint dist test-lowest test-live bench bench-data
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -37,7 +37,15 @@ test-live: $(VENV)/.test $(VENV)/.live
 	$(BIN)/pytest -m live
 
 bench: $(VENV)/.test $(VENV)/.bench
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --chart docs/speed.svg
+	$(BIN)/python -m benchmarks.stores
+
+# These read recorded calls and chats from TOKENWINDOW_DATA.
+bench-data: $(VENV)/.test $(VENV)/.bench
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.recall
+	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.metering
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)

@@ -22,7 +22,7 @@ def python(code):
 def test_the_public_names():
     names = """CallUsage ContextBudgetError Fit InMemoryStore Page Past Price Quote Recall Relevance
     RunnableWithMemory Store StoreError Strategy Summarize TokenCounter TokenUsageCallbackHandler
-    TokenWindow Truncate Usage UsageReport WindowedChatHistory calibrate open_store"""
+    TokenWindow Truncate Usage UsageReport WindowedChatHistory calibrate open_store session_key"""
     assert langchain_tokenwindow.__all__ == names.split()
     assert all(getattr(langchain_tokenwindow, name) for name in names.split())
 

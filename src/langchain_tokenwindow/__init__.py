@@ -11,7 +11,14 @@ from langchain_tokenwindow.integrations.usage import (
     Usage,
     UsageReport,
 )
-from langchain_tokenwindow.stores import InMemoryStore, Page, Store, StoreError, open_store
+from langchain_tokenwindow.stores import (
+    InMemoryStore,
+    Page,
+    Store,
+    StoreError,
+    open_store,
+    session_key,
+)
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
 from langchain_tokenwindow.strategies.relevance import Relevance
 from langchain_tokenwindow.strategies.summarize import Summarize
@@ -46,6 +53,7 @@ __all__ = [
     "WindowedChatHistory",
     "calibrate",
     "open_store",
+    "session_key",
 ]
 
 

@@ -5,16 +5,25 @@ The logic is plain blocking code. An async caller runs it on a worker thread wit
 """
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Not the loop's default pool: a worker waits here on async calls that may need that pool.
-_workers = ThreadPoolExecutor(max_workers=512, thread_name_prefix="tokenwindow")
 _caller: ContextVar[asyncio.Future[Any] | None] = ContextVar("tokenwindow_caller", default=None)
+
+
+@cache
+def _workers(process_id: int) -> ThreadPoolExecutor:
+    """A pool for each process, as threads do not survive a fork.
+
+    Not the loop's default pool: a worker waits on async calls that may need that one.
+    """
+    return ThreadPoolExecutor(max_workers=512, thread_name_prefix="tokenwindow")
 
 
 async def offload(function: Callable[..., T], /, *args: Any) -> T:
@@ -24,7 +33,7 @@ async def offload(function: Callable[..., T], /, *args: Any) -> T:
     context = copy_context()
     context.run(_caller.set, waiting)
     try:
-        return await loop.run_in_executor(_workers, context.run, function, *args)
+        return await loop.run_in_executor(_workers(os.getpid()), context.run, function, *args)
     finally:
         waiting.cancel()
 
@@ -44,7 +53,7 @@ def call(
     if waiting is None:
         if timeout is None:
             return blocking(*args)
-        return _workers.submit(copy_context().run, blocking, *args).result(timeout)
+        return _workers(os.getpid()).submit(copy_context().run, blocking, *args).result(timeout)
 
     async def on_loop() -> T:
         _caller.set(None)

@@ -304,7 +304,7 @@ def test_messages_given_to_a_text_slot_are_sent_as_messages():
 def test_an_overflow_out_of_sight_fails_one_turn_and_not_the_rest(server):
     server.window, llm = 4000, server.openai()
     window = TokenWindow(llm, context_window=4000)
-    chain = RunnableWithMemory(lambda m: llm.invoke([("system", prose(1500)), *m]), window)
+    chain = RunnableWithMemory(lambda m: llm.invoke([("system", prose(2000)), *m]), window)
     chain.history("ana").add_messages(PAST)
     with pytest.raises(Exception, match="maximum context length"):
         chain.invoke("Hi", session())

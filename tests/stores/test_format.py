@@ -10,7 +10,7 @@ import psycopg
 import pytest
 import redis
 
-from langchain_tokenwindow.stores import Conversation, StoreError, open_store
+from langchain_tokenwindow.stores import Listing, StoreError, open_store
 from tests.stores.helpers import turn
 from tests.stores.samples import EVERYTHING
 
@@ -65,8 +65,8 @@ def test_version_1_is_read_and_continued(url):
     store = open_store(url)
     written = datetime(2026, 1, 1, 0, 0, 0, 500_000, UTC)
     assert store.conversations() == [
-        Conversation("ana", 8, written),
-        Conversation("会話 1", 2, written),
+        Listing("ana", 8, written),
+        Listing("会話 1", 2, written),
     ]
     assert store.read("会話 1").messages == turn(1)
     epoch = store.append("ana", turn(2))

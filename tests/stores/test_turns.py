@@ -53,7 +53,6 @@ def test_a_worker_sees_anothers_writes_and_clears(url, window):
     assert history.messages == []
 
 
-@pytest.mark.xfail(strict=True, reason="the worker threads of bridge.py do not survive a fork")
 def test_forked_workers_serve_async_calls(new_url, window):
     history = WindowedChatHistory("ana", window, store=new_url("sqlite"))
     asyncio.run(history.aadd_messages(turn("parent")))

@@ -17,7 +17,11 @@ CITIES = ["Lisbon", "Kyoto", "Oaxaca", "Tallinn", "Hanoi", "Accra", "Bergen", "C
 
 @pytest.mark.live
 def test_a_real_model_summarises_within_the_budget(live_server, tmp_path):  # noqa: F811
-    llm, fits, usage = live_server.chat(max_tokens=40), [], TokenUsageCallbackHandler()
+    llm, fits, usage = (
+        live_server.chat(max_tokens=40, stream_usage=True),
+        [],
+        TokenUsageCallbackHandler(),
+    )
     window = TokenWindow(
         llm,
         strategy=Summarize(live_server.chat(max_tokens=80)),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from langchain_tokenwindow.messages import as_messages
 from langchain_tokenwindow.stores.base import (
-    Conversation,
+    Listing,
     Page,
     SessionId,
     Store,
@@ -93,12 +93,12 @@ class Backend(Store):
         if epoch and notes:
             self._put_notes(slot, epoch, notes, index(rank))
 
-    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Conversation]:
+    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
         limit, offset = _FAR if limit is None else _clamp(limit), _clamp(offset)
         if limit < 0 or offset < 0:
             raise ValueError(f"limit and offset cannot be negative, got {min(limit, offset)}.")
         return [
-            Conversation(to_text(session_id), length, datetime.fromtimestamp(updated, UTC))
+            Listing(to_text(session_id), length, datetime.fromtimestamp(updated, UTC))
             for session_id, length, updated in self._list(limit, offset)
         ]
 

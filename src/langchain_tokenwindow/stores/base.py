@@ -36,7 +36,7 @@ class Page:
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class Listing:
     """One entry in a store's listing."""
 
     session_id: str
@@ -102,7 +102,7 @@ class Store(ABC):
         A note that exists is replaced only by one of a strictly higher rank.
         """
 
-    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Conversation]:
+    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
         """List conversations, the most recently written first."""
         raise NotImplementedError(f"{type(self).__name__} cannot list its conversations.")
 
@@ -125,9 +125,7 @@ class Store(ABC):
     async def aclear(self, session_id: SessionId) -> None:
         await offload(self.clear, session_id)
 
-    async def aconversations(
-        self, *, limit: int | None = None, offset: int = 0
-    ) -> list[Conversation]:
+    async def aconversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
         return await offload(partial(self.conversations, limit=limit, offset=offset))
 
     async def aexpire(self, idle: timedelta | float) -> int:

@@ -12,16 +12,16 @@ from langchain_tokenwindow.window.segments import Segment, Segments, load_segmen
 def block_cut(offsets: Sequence[int], room: int, block: int) -> int:
     """How many leading units to drop so that the rest fit, given each unit's starting offset.
 
-    The last offset is the total. The cut falls on the first unit that fits and has a multiple of
-    `block` inside it. So it holds still while the end grows, gives up less than a block, and
-    needs no state: every worker finds the same one.
+    The last offset is the total. The cut falls at the first unit past the smallest multiple of
+    `block` that is enough. So it holds still while the end grows, and needs no state: every worker
+    finds the same one. Where a unit is itself near a block in size, no more goes than has to.
     """
-    first = bisect_left(offsets, offsets[-1] - room)
-    if first >= len(offsets) - 1:
-        return len(offsets) - 1
-    if first and offsets[first] - offsets[first - 1] >= block:
-        return first  # The unit that did not fit was a block by itself.
-    return bisect_right(offsets, -(-offsets[first] // block) * block) - 1
+    excess, units = offsets[-1] - room, len(offsets) - 1
+    first = min(bisect_left(offsets, excess), units)
+    if not first or offsets[first] - offsets[first - 1] >= block:
+        return first
+    cut = min(bisect_left(offsets, -(-excess // block) * block), units)
+    return cut - (cut > first and offsets[cut] - offsets[cut - 1] >= block // 2)
 
 
 class Ledger:
