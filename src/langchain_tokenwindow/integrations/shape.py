@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from tokenize import TokenError
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -71,8 +72,7 @@ class Shape:
         self._variables = {
             name for p in self.prompts for name in (*p.input_variables, *p.optional_variables)
         }
-        # A function hides its steps, but LangChain can list the runnables that its source names.
-        named = (dep for step in found if isinstance(step, RunnableLambda) for dep in step.deps)
+        named = (dep for step in found for dep in _named_in(step))
         self._hidden_slots = {name for dep in named for s in steps(dep) for name in placeholders(s)}
         plain = all(isinstance(step, BaseChatModel | BaseOutputParser) for step in found[1:])
         self._opens_on_prompt = isinstance(self._first, BasePromptTemplate)
@@ -171,6 +171,14 @@ def is_speech(value: Any) -> bool:
             isinstance(item, BaseMessage | tuple) or _is_message(item) for item in value
         )
     return isinstance(value, str | BaseMessage | PromptValue) or _is_message(value)
+
+
+def _named_in(step: Step) -> list[Step]:
+    """A function hides its steps, but LangChain can list the runnables that its source names."""
+    try:
+        return step.deps if isinstance(step, RunnableLambda) else []
+    except TokenError:  # From Python 3.12, for a lambda whose source lines cannot be read alone.
+        return []
 
 
 def _is_message(value: Any) -> bool:
