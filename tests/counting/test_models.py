@@ -195,3 +195,16 @@ def test_the_margin_stays_in_proportion(limit):
 def test_a_wrong_type_is_named(mistake):
     with pytest.raises(TypeError, match=r"got|count\(\)"):
         mistake()
+
+
+@pytest.mark.parametrize("name", ["gpt-4", "gpt-5", "deepseek-chat"])
+def test_a_model_that_is_switched_leaves_the_first_ones_profile_behind(server, name):
+    llm, limits = server.openai("gpt-4o"), TokenCounter(server.openai(name)).limits
+    configured = llm.configurable_fields(model_name=ConfigurableField("name"))
+    assert TokenCounter(llm.bind(model=name)).limits == limits
+    assert TokenCounter(configured.with_config(name=name)).limits == limits
+
+
+def test_a_dash_may_stand_for_the_dot_in_a_version():
+    assert TokenCounter("gpt-4-1-mini").limits == TokenCounter("gpt-4.1-mini").limits
+    assert TokenCounter("gpt-4-1106-preview").limits.window == 128_000

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda
 
 from langchain_tokenwindow import (
     ContextBudgetError,
@@ -241,3 +243,12 @@ def test_in_a_small_budget_recent_turns_get_what_recall_left_unspent():
 def test_a_strategy_that_breaks_the_contract_is_told(answer):
     with pytest.raises((TypeError, IndexError), match=r"Recall|position"):
         window(strategy=Fixed(answer)).fit([*chat(40), QUESTION])
+
+
+def test_a_chain_that_holds_a_window_can_be_copied():
+    assert copy.deepcopy(window() | RunnableLambda(len)).invoke("Hi") == 1
+
+
+def test_a_tool_that_is_not_in_a_list_is_refused():
+    with pytest.raises(TypeError, match="list of tools"):
+        window().fit("Hi", tools={"name": "lookup", "parameters": {}})

@@ -181,6 +181,9 @@ class TokenCounter:
         named = models.resolve(name, target.azure)
         return Identity(named) if named.differs_from(ours.model) else ours
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of a chain shares its counter, as threads do.
+
     def __repr__(self) -> str:
         return f"TokenCounter({self.model_name!r})"
 

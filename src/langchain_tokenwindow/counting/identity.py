@@ -45,10 +45,21 @@ def identify(target: Target) -> Model:
         # that lends its limits until a reply settles the matter, but never makes a count exact.
         likely = models.resolve(target.deployment, target.azure)
         model = replace(model, limits=likely.limits) if likely.exact else model
-    profile = getattr(chat, "profile", None) or {}
+    profile = _own_profile(target, model)
     if most := profile.get("max_input_tokens"):
         model = replace(model, limits=_with_profile(model, most, profile))
     return model
+
+
+def _own_profile(target: Target, model: Model) -> Mapping[str, Any]:
+    """The chat model's profile, unless it is left over from before another model was chosen."""
+    profile: Mapping[str, Any] = getattr(target.model, "profile", None) or {}
+    if any("model" in binding for binding in target.bindings):
+        return {}
+    if model.family and "name" in profile:  # From LangChain's catalogue, and not the user's own.
+        current = target.model._resolve_model_profile() or {}
+        return profile if current.get("name") == profile["name"] else current
+    return profile
 
 
 def _with_profile(model: Model, most: int, profile: Mapping[str, Any]) -> Limits:

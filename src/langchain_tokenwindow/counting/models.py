@@ -140,6 +140,7 @@ def resolve(name: str | None, azure: bool = False) -> Model:
     if not name or not name.strip():
         return UNKNOWN
     bare = _PREFIX.sub("", name.strip().lower()).replace("gpt-35", "gpt-3.5")
+    bare = re.sub(r"^(gpt-\d)-(\d)(?=-|$)", r"\1.\2", bare)  # Where a name may not hold a dot.
     if model := _find_openai(bare):
         limits = _AZURE_LIMITS.get(model.limits, model.limits) if azure else model.limits
         return replace(model, name=bare, limits=limits)

@@ -1,6 +1,6 @@
 """Reading a chat model, its bindings and a call's keywords."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from marshal import dumps
 from typing import Any
@@ -137,8 +137,10 @@ def max_output(settings: Mapping[str, Any]) -> int | None:
 def request_body(settings: Mapping[str, Any], target: Target) -> tuple[dict[str, Any], bool]:
     """The request without its messages, and whether it goes to the Responses API."""
     body = dict(settings)
-    if body.get("tools"):
-        body["tools"] = [wire.tool(tool) for tool in body["tools"]]
+    if tools := body.get("tools"):
+        if not isinstance(tools, Sequence) or isinstance(tools, str):
+            raise TypeError(f"tools must be a list of tools, not {type(tools).__name__}.")
+        body["tools"] = [wire.tool(tool) for tool in tools]
         body["tool_choice"] = wire.tool_choice(body.get("tool_choice"), body["tools"])
     responses = target.openai and wire.uses_responses(body, target.name)
     if schema := next(filter(None, map(body.get, _SCHEMAS)), None):

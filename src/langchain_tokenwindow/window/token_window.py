@@ -116,6 +116,9 @@ class TokenWindow(Runnable[LanguageModelInput, list[BaseMessage]]):
 
         return rebuild(model, fitted)
 
+    def __deepcopy__(self, memo: object) -> "TokenWindow":
+        return self  # A copy of a chain shares its window, as threads do.
+
     def for_model(self, model: BaseChatModel) -> "TokenWindow":
         """This window, sharing its caches, with that model as its own."""
         window = copy(self)
