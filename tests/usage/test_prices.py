@@ -151,3 +151,19 @@ def test_details_that_do_not_add_up_still_get_a_price(model, numbers):
         output_token_details={"audio": numbers[4], "reasoning": numbers[5]},
     )
     assert record(TokenUsageCallbackHandler(), reply, model=model).cost > 0
+
+
+@pytest.mark.parametrize(
+    ("key", "model"),
+    [
+        ("gpt-4o", "openai/gpt-4o"),
+        ("openai:gpt-4o", "gpt-4o"),
+        ("gpt-4o-2024-08-06", "gpt-4o"),
+        ("llama3.2", "llama3.2:latest"),
+    ],
+)
+def test_your_own_price_is_found_under_any_spelling(server, key, model):
+    prices = {"other/gpt-4o-2024-05-13": Price(input=9, output=9), key: Price(input=1, output=0)}
+    usage = TokenUsageCallbackHandler(prices=prices)
+    server.openai(model).invoke("Hello", {"callbacks": [usage]})
+    assert usage.total.cost * 10**6 == usage.total.input_tokens

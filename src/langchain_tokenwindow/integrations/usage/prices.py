@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from decimal import Decimal, InvalidOperation, localcontext
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from langchain_tokenwindow.integrations.usage.records import EXACT
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Rate = Decimal | float | str
 
 _DATE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
+_WRAPPING = re.compile(r"^.*/|^(openai|azure\w*|anthropic|google\w*|ollama):|:latest$")
 # Whoever serves one of these makers' models is reselling it. Open weights cost what the host asks.
 _CLOSED = re.compile(r"gpt-(?!oss)|chatgpt|o\d|ft:|claude|gemini|grok")
 
@@ -50,7 +52,11 @@ class Price:
 
 class PriceList:
     def __init__(self, own: Mapping[str, Price | Mapping[str, Any]]) -> None:
-        self._own = {name.lower(): _as_price(name, price) for name, price in own.items()}
+        given = {name.lower(): _as_price(name, price) for name, price in own.items()}
+        # A price as it was spelt outranks another's that only comes to the same once shortened.
+        self._own: dict[str, Price] = {}
+        for spellings in zip(*map(_spellings, given), strict=True):
+            self._own = dict(zip(spellings, given.values(), strict=True)) | self._own
 
     def cost(
         self, tokens: Tokens, model: str, target: Target, tier: str | None, when: datetime
@@ -60,10 +66,17 @@ class PriceList:
             return Decimal(0)
         tokens = _consistent(tokens)
         if self._own:
-            for name in (target.deployment, model, _DATE.sub("", model), target.requested):
-                if name and (price := self._own.get(name.lower())):
+            names = filter(None, (target.deployment, model, target.requested))
+            for name in chain.from_iterable(map(_spellings, names)):
+                if price := self._own.get(name):
                     return price.cost(tokens)
         return _list_cost(tokens, model, target, tier, when)
+
+
+def _spellings(name: str) -> tuple[str, str, str]:
+    """As given, without its provider or `:latest`, and without its date as well."""
+    bare = _WRAPPING.sub("", name.lower())
+    return name.lower(), bare, _DATE.sub("", bare)
 
 
 def _as_rate(name: str, rate: object) -> Decimal:
