@@ -49,6 +49,15 @@ class Embedder:
             found |= fresh
         return [_decode(found[text]) for text in inputs]
 
+    def is_working(self) -> bool:
+        """Whether the model takes a harmless text, so that a refusal was down to its input."""
+        twins = self.model.embed_documents, self.model.aembed_documents
+        try:
+            bridge.call(*twins, [_PROBE], timeout=self.timeout)
+        except Exception:
+            return False
+        return True
+
     def _embed(self, texts: list[str], dimensions: int) -> dict[str, bytes]:
         found = {text: vector for text in texts if (vector := self.cache.get(digest(text)))}
         if missing := [text for text in texts if text not in found]:
@@ -95,8 +104,10 @@ def _input(text: str) -> str:
 
 def _encode(vectors: Any, shape: tuple[int, int]) -> list[bytes]:
     rows = np.asarray(vectors, np.float64)
-    if rows.shape != shape or not rows.size or not np.isfinite(rows).all():
-        raise ValueError(f"expected finite numbers in the shape {shape}, got {rows.shape}")
+    if rows.shape != shape or not rows.size:
+        raise ValueError(f"expected vectors in the shape {shape}, got {rows.shape}")
+    if not np.isfinite(rows).all():
+        raise ValueError("expected finite numbers, got NaN or infinity")
     rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     return [row.tobytes() for row in rows.astype(_STORED)]
 

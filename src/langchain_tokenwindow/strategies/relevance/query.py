@@ -36,7 +36,8 @@ class Query:
         own = dict.fromkeys(terms(text), 1.0)
         subject = _subject(terms_of(words, unspaced))
         points_back = len(subject) <= 2 and not personal and not POINTERS.isdisjoint(words)
-        if subject and not points_back:
+        # "Who am I?" names nothing, yet it does not lean on the turn before.
+        if (subject and not points_back) or (not own and about > 0):
             return cls(text, own, about, personal)
 
         borrowed: dict[str, float] = {}

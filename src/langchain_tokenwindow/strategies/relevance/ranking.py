@@ -81,6 +81,8 @@ def rank(
 
     good = (match >= _GOOD_MATCH) | (meaning >= _SOME_MEANING)
     alike = good | (match >= _SOME_MATCH) | (link >= _SOME_LINK)
+    if not query.terms and query.about > 0:
+        alike |= view.by_user & (view.personal > 0)
     beside = _shift(good, 1) | _shift(good, 2) | _shift(good, -1) | _shift(good, -2)
     # A bare "yes" means something new each time. Any other repeat is quoted once, at its latest.
     bearing = np.where(alike, ~view.repeated, beside) & (view.tokens > 0)

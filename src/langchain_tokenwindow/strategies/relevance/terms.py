@@ -1,6 +1,7 @@
 """From text in any script to the terms that are matched."""
 
 import operator
+import re
 import threading
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -35,6 +36,8 @@ _ASCII_BREAKS = {code: " " for code in range(128) if not chr(code).isalnum() and
 _OPTIONAL = regex.compile(r"[\u0591-\u05bd\u05bf-\u05c7\u064b-\u0652\u0640\u00ad\u200c\u200d]")
 _STOP_PHRASE = regex.compile(r"\L<phrases>", phrases=STOP_PHRASES)
 _KOREAN_ENDING = regex.compile(r"(?<=.)\L<endings>$", endings=KOREAN_ENDINGS)
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt])")
+_THOUSANDS = re.compile(r",(?<=\d,)(?=\d{3}\b)")
 _CLUSTER = regex.compile(r"\X")
 _HAN = regex.compile(r"\p{Han}")
 _MARK = regex.compile(r"\p{M}")
@@ -44,6 +47,9 @@ _stemmers = threading.local()  # A Snowball stemmer has state, so threads cannot
 
 def fold(text: str) -> str:
     """One spelling for the ways of typing the same thing: case, width, optional vowel marks."""
+    if "\\" in text:  # Tool results are often JSON, which escapes line ends and other scripts.
+        text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else " ", text)
+    text = _THOUSANDS.sub("", text)
     if text.isascii():
         return text.lower()
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").replace("ё", "е")

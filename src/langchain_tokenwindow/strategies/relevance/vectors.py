@@ -1,5 +1,6 @@
 """One conversation's embeddings, and how near each is to a question's."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ from langchain_core.messages import BaseMessage
 
 from .embedder import BATCH, Embedder
 from .index import Flags, Floats, quotable_text
+
+logger = logging.getLogger(__name__)
 
 
 class Vectors:
@@ -16,6 +19,7 @@ class Vectors:
         self.dimensions = dimensions
         self._rows = np.zeros((0, dimensions), np.float32)
         self._size = 0
+        self._failed_at: int | None = None
         # Half-precision values add exactly in doubles, so the order of additions cannot show.
         self._total = np.zeros(dimensions, np.float64)
 
@@ -33,9 +37,24 @@ class Vectors:
             end = min(start + BATCH, size)
             page = enumerate(map(quotable_text, messages[start:end]), start)
             if texts := {position: text for position, text in page if text}:
-                self._rows[list(texts)] = embedder.documents(list(texts.values()), self.dimensions)
+                again, self._failed_at = self._failed_at == start, start
+                self._fill(texts, embedder, sift=again)
             self._total += self._rows[start:end].sum(axis=0, dtype=np.float64)
             self._size = end
+
+    def _fill(self, texts: dict[int, str], embedder: Embedder, *, sift: bool) -> None:
+        """With `sift`, find any text that the model always refuses, and leave it without."""
+        try:
+            self._rows[list(texts)] = embedder.documents(list(texts.values()), self.dimensions)
+        except Exception as error:
+            if not sift or isinstance(error, TimeoutError) or not embedder.is_working():
+                raise
+            items = list(texts.items())
+            if len(items) == 1:
+                logger.warning("Message %d is matched by its words alone: %r", items[0][0], error)
+                return
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._fill(dict(half), embedder, sift=True)
 
     def similarity(self, query: Floats, quotable: Flags) -> Floats:
         """From 0 to 1. Some models call any two texts 0.1 alike and others 0.8, so both the order
