@@ -21,6 +21,7 @@ from langchain_tokenwindow import (
     ContextBudgetError,
     Relevance,
     RunnableWithMemory,
+    StoreError,
     Summarize,
     TokenUsageCallbackHandler,
     TokenWindow,
@@ -88,10 +89,11 @@ def main() -> None:
             on_fit=fits.append,
         )
         chat = RunnableWithMemory(PROMPT | llm, window, store=args.store)
-    except (ValueError, openai.OpenAIError) as error:
+        history, total = chat.history(args.session), TokenUsageCallbackHandler()
+        saved = len(history.transcript)
+    except (ValueError, StoreError, openai.OpenAIError) as error:
         raise SystemExit(error) from None
-    history, total = chat.history(args.session), TokenUsageCallbackHandler()
-    if saved := len(history.transcript):
+    if saved:
         print(f"(Resuming after {saved} messages.)")
 
     with suppress(EOFError, KeyboardInterrupt):
@@ -110,7 +112,7 @@ def main() -> None:
                         print(chunk.text, end="", flush=True)
             except KeyboardInterrupt:
                 print(" [stopped]")
-            except (ContextBudgetError, openai.OpenAIError) as error:
+            except (ContextBudgetError, StoreError, openai.OpenAIError) as error:
                 print(f"[{error}]")
             else:
                 fit = fits.pop()
