@@ -1,4 +1,4 @@
-"""How often each counter equals the bill, and how long ours takes: `python -m benchmarks.accuracy`.
+"""How often each counter equals the bill: `python -m benchmarks.accuracy`.
 
 litellm's column needs litellm installed.
 """
@@ -6,18 +6,16 @@ litellm's column needs litellm installed.
 import contextlib
 import os
 import statistics
-import time
 import warnings
 from collections import defaultdict
 from functools import cache
 from importlib.util import find_spec
 
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_openai import ChatOpenAI
 
 from benchmarks import data, recorded, vocabulary
-from langchain_tokenwindow.counting import Meter, TokenCounter, tokenizer
+from langchain_tokenwindow.counting import Meter, TokenCounter
 
 FAMILIES = ("gpt-3", "gpt-4o", "gpt-4.", "gpt-4", "gpt-5", "o")
 LABELS = {"gpt-3": "gpt-3.5", "gpt-4.": "gpt-4.1, 4.5", "o": "o-series"}
@@ -125,54 +123,6 @@ def replies(rows):
     )
 
 
-def least_time(function, before):
-    times = []
-    for _ in range(9):
-        before()
-        start = time.thread_time()
-        function()
-        times.append(time.thread_time() - start)
-    return min(times) * 1000
-
-
-def histories(size=1000):
-    def texts(name):
-        return [m["content"] for chat in data.rows(name) for m in chat["messages"]][:size]
-
-    def chat(texts):
-        return [(AIMessage if i % 2 else HumanMessage)(text) for i, text in enumerate(texts)]
-
-    english = texts("recall/locomo.jsonl.xz")
-    rounds = [
-        message
-        for i, text in enumerate(english[: size // 2])
-        for message in (
-            AIMessage("", tool_calls=[{"id": f"c{i}", "name": "find", "args": {"q": text[:40]}}]),
-            ToolMessage(text, tool_call_id=f"c{i}"),
-        )
-    ]
-    chinese = chat(texts("recall/chinese.jsonl.xz"))
-    return {"English": chat(english), "Chinese": chinese, "tool calls": rounds}
-
-
-def speed():
-    model, caches = chat_model("gpt-4o"), tokenizer.named("o200k_base")
-
-    def forget():
-        caches.texts.clear()
-        caches.groups.clear()
-
-    def line(name, messages):
-        peer = least_time(lambda: model.get_num_tokens_from_messages(messages), forget)
-        cold = least_time(lambda: counter("gpt-4o").count(messages), forget)
-        warm = least_time(lambda: counter("gpt-4o").count(messages), lambda: None)
-        ratios = (f"{ms:.2f} ms ({peer / ms:.1f}x)" for ms in (cold, warm))
-        return [name, f"{peer:.2f} ms", *ratios]
-
-    heading = ["1,000 messages", "ChatOpenAI", "TokenCounter, cold", "TokenCounter, warm"]
-    table(heading, (line(*history) for history in histories().items()))
-
-
 def main():
     warnings.simplefilter("ignore")
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
@@ -187,7 +137,6 @@ def main():
     safety(rows)
     claude()
     replies(rows)
-    speed()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from PIL import Image
 
 from langchain_tokenwindow.counting import TokenCounter, vocabulary
 from tests.counting.samples import call, function, image_url
+from tests.support.chats import is_exact
 
 NOISE = base64.b64encode(random.Random(0).randbytes(750_000)).decode()
 
@@ -69,7 +70,7 @@ OPAQUE = {
 def test_opaque_content_is_estimated_but_not_by_its_base64(name, kind):
     counter, messages = TokenCounter(name), [HumanMessage([OPAQUE[kind]])]
     assert 250 < counter.count(messages) < 12_000
-    assert not counter.meter().is_exact(messages)
+    assert not is_exact(counter, messages)
 
 
 def test_a_picture_that_cannot_be_seen_costs_the_most_that_any_could():
@@ -82,8 +83,8 @@ def test_reasoning_is_opaque_only_where_it_is_sent():
     item = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": NOISE}
     messages = [AIMessage([item, {"type": "text", "text": "Yes", "id": "msg_1"}])]
     counter = TokenCounter("gpt-5")
-    assert counter.meter(use_responses_api=False).is_exact(messages)
-    assert not counter.meter(use_responses_api=True).is_exact(messages)
+    assert is_exact(counter, messages, use_responses_api=False)
+    assert not is_exact(counter, messages, use_responses_api=True)
     assert counter.count(messages, use_responses_api=True) < 2_000
 
 

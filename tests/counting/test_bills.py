@@ -9,6 +9,7 @@ from benchmarks import recorded
 from langchain_tokenwindow.counting import Meter, TokenCounter
 from tests.counting.samples import call, image_url, weather
 from tests.support import data
+from tests.support.chats import is_exact
 
 counter = cache(TokenCounter)
 
@@ -94,7 +95,7 @@ def test_the_estimate_for_claude_covers_the_bill():
 def test_a_picture_costs_by_its_size(model, block, tokens):
     count = counter(model).count
     assert count([HumanMessage([block])]) - count([HumanMessage("")]) == tokens
-    assert counter(model).meter().is_exact([HumanMessage([block])])
+    assert is_exact(counter(model), [HumanMessage([block])])
 
 
 def test_text_parts_are_joined_before_they_are_tokenised():

@@ -1,12 +1,14 @@
 """What is saved, when, and how little is read."""
 
 import asyncio
+import re
 import uuid
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda
 
 from langchain_tokenwindow import (
     ContextBudgetError,
@@ -14,11 +16,12 @@ from langchain_tokenwindow import (
     Relevance,
     RunnableWithMemory,
     StoreError,
+    Summarize,
     TokenUsageCallbackHandler,
     TokenWindow,
     Truncate,
 )
-from tests.support.chats import MODEL, Scripted, chat, prose, session, text_of
+from tests.support.chats import MODEL, Scripted, chat, count, prose, session, text_of
 
 PROMPT = ChatPromptTemplate([("placeholder", "{history}"), ("human", "{input}")])
 
@@ -183,3 +186,18 @@ def test_a_cleared_conversation_is_forgotten_even_at_the_same_length():
         store.append("ana", [HumanMessage(f"My cat is from {city}."), AIMessage("Oh."), *chat(90)])
         chain.invoke("Where is my cat from?", session())
     assert "Osaka" in text_of(model.requests[1]) and "Lisbon" not in text_of(model.requests[1])
+
+
+async def test_many_turns_at_once_share_a_window_and_lose_nothing(tmp_path):
+    model, names = Scripted(reply=prose(40)), ["ana", "bob", "cy"]
+    strategy = [Summarize(RunnableLambda(lambda m: text_of(m)[-600:])), Relevance]
+    chain = remembering(PROMPT | model, f"sqlite:///{tmp_path}/chat.db", strategy=strategy)
+    asked = [(name, f"@{name} {turn} {prose(40, turn)}") for turn in range(40) for name in names]
+    inputs = [{"input": text} for _, text in asked]
+    configs = [session(name, max_concurrency=12) for name, _ in asked]
+    chain.batch(inputs[:60], configs[:60])
+    await chain.abatch(inputs[60:], configs[60:])
+    for name in names:
+        assert sorted(said(chain, name)[::2]) == sorted(t for who, t in asked if who == name)
+    for request in model.requests:
+        assert len(set(re.findall(r"@\w+ ", text_of(request)))) == 1 and count(request) <= 2000

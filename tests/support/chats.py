@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, Too
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from pydantic import Field
 
-from langchain_tokenwindow import TokenCounter
+from langchain_tokenwindow import TokenCounter, TokenWindow
 
 MODEL = "gpt-4o"
 WORDS = ["river", "stone", "cloud", "market", "paper", "engine", "garden", "window", "silver"]
@@ -37,6 +37,10 @@ def tool_round(number, *results):
 
 def text_of(messages):
     return "\n".join(message.text for message in messages)
+
+
+def is_exact(counter, messages, **settings):
+    return TokenWindow(counter=counter, context_window=10**7).fit(messages, **settings).exact
 
 
 def session(session_id="ana", **config):

@@ -26,10 +26,6 @@ class Memo(Generic[V]):
             self._entries[key] = value
         return value
 
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
-
 
 def snapshot(value: Any) -> Hashable:
     """A hashable picture of JSON-like data that changes whenever the data does."""

@@ -7,7 +7,6 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.counting.costs import Costs
 from langchain_tokenwindow.counting.frame import Frame
-from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.identity import Identity
 from langchain_tokenwindow.counting.models import Limits
 from langchain_tokenwindow.counting.replies import reply_cost
@@ -92,9 +91,6 @@ class Meter:
             message, self._tariff, self._frame, azure=self._azure, reasoned=self.reasons
         )
         return self._estimate.scaled(raw)
-
-    def is_exact(self, messages: Sequence[BaseMessage]) -> bool:
-        return self.exact and type(sum(self._costs(messages))) is not Guess
 
     def billed(self, raw: int) -> int:
         """The bill to expect for a request with this raw count."""
