@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -54,9 +55,10 @@ class Server:
         self.usage = True
         self.surcharge = 0  # Prompt tokens that the client cannot see.
         self.reply = "OK"  # Text, a Reply, or a function from the Call to either.
+        self.edit = lambda answer: answer  # Rewrites the body, or the list of events.
         self.calls = []
         self.ids = itertools.count()
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
@@ -134,22 +136,28 @@ def _embeddings(body):
     return {"object": "list", "model": body.get("model"), "data": data}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server.owner
         call = Call(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         server.calls.append(call)
         try:
-            answer = server.answer(call)
+            answer = server.edit(server.answer(call))
         except Refused as refusal:
             call.status, answer = refusal.status, refusal.body
         streamed = isinstance(answer, list)
-        payload = ("".join(map(_event, answer)) if streamed else json.dumps(answer)).encode()
-        self.send_response(call.status)
-        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
-        self.send_header("Content-Length", str(len(payload)))
+        parts = [
+            part.encode() for part in (map(_event, answer) if streamed else [json.dumps(answer)])
+        ]
+        self.deliver(call.status, "text/event-stream" if streamed else "application/json", parts)
+
+    def deliver(self, status, kind, parts, cut=None):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(sum(map(len, parts))))
         self.end_headers()
-        self.wfile.write(payload)
+        with suppress(ConnectionError):
+            self.wfile.write(b"".join(parts[:cut]))
 
     def log_message(self, *_):
         pass
