@@ -163,7 +163,7 @@ class TokenCounter:
         if not isinstance(name, str) or not name:
             return False
         ours = identity.model
-        learnt = models.resolve(settings.versioned(name, self._target.model), self._target.azure)
+        learnt = models.resolve(settings.versioned(name, self._target.version), self._target.azure)
         # A name that only resembled a model's, such as `gpt-4-prod`, gives way to a real one.
         if learnt.name != ours.name and (learnt.exact if ours.family else learnt.family):
             limits = learnt.limits if any(learnt.limits) else ours.limits

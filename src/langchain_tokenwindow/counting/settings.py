@@ -41,6 +41,7 @@ class Target:
     bindings: tuple[Mapping[str, Any], ...] = ()
     azure: bool = False
     deployment: str | None = None
+    version: str | None = None
     openai: bool = True
     """Whether requests are built by langchain-openai, as is assumed for a bare name."""
     fields: tuple[str, ...] = field(default=(), repr=False)
@@ -74,21 +75,22 @@ def target_of(model: Any) -> Target:
         *(binding.get("model") for binding in reversed(bindings)),
         *(getattr(chat, key, None) for key in _NAME_FIELDS),
     ]
-    name = next((versioned(name, chat) for name in names if isinstance(name, str)), None)
+    version = getattr(chat, "model_version", None)
+    name = next((versioned(name, version) for name in names if isinstance(name, str)), None)
     return Target(
         name,
         chat,
         bindings,
         azure="AzureChatOpenAI" in kinds or ".azure.com" in str(vars(chat).get("openai_api_base")),
         deployment=getattr(chat, "deployment_name", None),
+        version=version,
         openai="BaseChatOpenAI" in kinds,
         fields=tuple(key for key in vars(chat) if key in _MATTERS and key != "model"),
     )
 
 
-def versioned(name: str, chat: Any) -> str:
+def versioned(name: str, version: str | None) -> str:
     """Azure gives the version of an older model apart from its name."""
-    version = getattr(chat, "model_version", None)
     return f"{name}-{version.lstrip('-')}" if version and version not in name else name
 
 

@@ -15,6 +15,7 @@ from langchain_tokenwindow.bridge import call
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.chains import Step, rebuild
 from langchain_tokenwindow.counting import read_overflow
+from langchain_tokenwindow.counting.settings import OUTPUT_LIMITS
 from langchain_tokenwindow.messages import plain_text, role
 from langchain_tokenwindow.quoting import clip_text, quote_messages, quote_summary
 from langchain_tokenwindow.strategies.base import (
@@ -179,7 +180,7 @@ def _for_summaries(model: Step, allowance: int) -> Step:
     if not isinstance(model, BaseChatModel):
         return model
     given, update = vars(model), dict[str, Any]()
-    for name in ("max_tokens", "max_output_tokens", "num_predict"):
+    for name in OUTPUT_LIMITS:
         if isinstance(given.get(name), int) and 0 < given[name] < allowance:
             update[name] = allowance
     update |= {name: None for name in _REPLY_SETTINGS if given.get(name)}

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from langchain_tokenwindow.counting.settings import versioned
+
 
 class Target(NamedTuple):
     """What the client was told. Only the reply can say which model is really there."""
@@ -38,9 +40,7 @@ class Target(NamedTuple):
     def model(self, answered: str | None) -> str:
         """The best name that there is for the model."""
         name = answered or self.requested
-        if name and self.version and self.version not in name:
-            return f"{name}-{self.version}"
-        return name or self.deployment or "unknown"
+        return versioned(name, self.version) if name else self.deployment or "unknown"
 
 
 def _text(*candidates: object) -> str | None:
