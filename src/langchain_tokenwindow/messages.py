@@ -66,7 +66,10 @@ def _is_pair(value: Any) -> bool:
 
 def whole(message: BaseMessage) -> BaseMessage:
     """The message itself, or the ordinary message that a streamed chunk amounts to."""
-    return message_chunk_to_message(message) if isinstance(message, BaseMessageChunk) else message
+    if not isinstance(message, BaseMessageChunk):
+        return message
+    # LangChain's conversion leaves a chunk's extra fields behind.
+    return message_chunk_to_message(message).model_copy(update=message.model_extra)
 
 
 def role(message: BaseMessage) -> str:

@@ -127,6 +127,14 @@ async def test_a_users_own_history_function_keeps_working():
     assert chain.history(7).transcript == own.messages
 
 
+@pytest.mark.parametrize("store", [None, {"ana": Own()}.get], ids=["built in", "own"])
+def test_a_reply_that_is_a_chunk_keeps_its_extra_fields(store):
+    chain = RunnableWithMemory(lambda _: AIMessageChunk("Hi", mood="glad"), WINDOW, store=store)
+    chain.invoke("Hello", session())
+    reply = chain.history("ana").transcript[-1]
+    assert (type(reply), reply.mood) == (AIMessage, "glad")
+
+
 def test_a_history_function_may_take_several_keys():
     histories = {}
     chain = RunnableWithMemory(

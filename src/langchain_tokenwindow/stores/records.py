@@ -36,7 +36,7 @@ def to_record(given: BaseMessage) -> dict[str, Any]:
         )
     defaults = _defaults(message.type)
     record = {"type": message.type}
-    for name, value in (vars(message) | (given.model_extra or {})).items():
+    for name, value in (vars(message) | (message.model_extra or {})).items():
         default = defaults.get(name, _REQUIRED)
         if type(value) is not type(default) or value != default:
             record[name] = value
