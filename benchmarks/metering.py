@@ -20,7 +20,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, Too
 from langchain_core.outputs import ChatGenerationChunk
 
 from benchmarks import data
-from langchain_tokenwindow.integrations.usage import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage import TokenUsageCallbackHandler
 from tests.usage.calls import result, start
 from tests.usage.odd_server import OddServer, chat_events
 

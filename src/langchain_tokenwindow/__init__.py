@@ -2,15 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from langchain_tokenwindow.adapters.runnable import RunnableWithMemory
 from langchain_tokenwindow.counting import TokenCounter, calibrate
-from langchain_tokenwindow.integrations.runnable import RunnableWithMemory
-from langchain_tokenwindow.integrations.usage import (
-    CallUsage,
-    Price,
-    TokenUsageCallbackHandler,
-    Usage,
-    UsageReport,
-)
 from langchain_tokenwindow.stores import (
     InMemoryStore,
     Page,
@@ -22,11 +15,18 @@ from langchain_tokenwindow.stores import (
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
 from langchain_tokenwindow.strategies.relevance import Relevance
 from langchain_tokenwindow.strategies.summarize import Summarize
+from langchain_tokenwindow.usage import (
+    CallUsage,
+    Price,
+    TokenUsageCallbackHandler,
+    Usage,
+    UsageReport,
+)
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 if TYPE_CHECKING:
-    from langchain_tokenwindow.integrations.history import WindowedChatHistory
+    from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
 __all__ = [
     "CallUsage",
@@ -63,6 +63,6 @@ if not TYPE_CHECKING:
         # Loaded late, so that the rest works on a langchain-core without its base class.
         if name != "WindowedChatHistory":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from langchain_tokenwindow.integrations.history import WindowedChatHistory
+        from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
         return WindowedChatHistory

@@ -12,7 +12,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
-from langchain_tokenwindow.integrations import stored
+from langchain_tokenwindow.adapters import stored
 from langchain_tokenwindow.stores import backend, open_store
 from langchain_tokenwindow.stores.sql import _READ
 from tests.stores.helpers import run_processes, turn, turns_in

@@ -9,8 +9,8 @@ import pytest
 from langchain_core.runnables import RunnableLambda, RunnableParallel
 
 from langchain_tokenwindow import RunnableWithMemory
-from langchain_tokenwindow.integrations.usage import TokenUsageCallbackHandler, Usage, UsageReport
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
+from langchain_tokenwindow.usage import TokenUsageCallbackHandler, Usage, UsageReport
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, record, result, start, tokens
 
 

@@ -14,7 +14,7 @@ from langchain_core.outputs import ChatGenerationChunk
 from PIL import Image
 
 from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.integrations.usage import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage import TokenUsageCallbackHandler
 from tests.support.server import Reply
 from tests.usage.calls import ANSWER, QUESTION, WAYS, WEATHER, billed, count, start, tokens
 from tests.usage.odd_server import chat_events

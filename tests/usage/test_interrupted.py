@@ -11,7 +11,7 @@ from langchain.agents import create_agent
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessageChunk
 
-from langchain_tokenwindow.integrations.usage import handler as handler_module
+from langchain_tokenwindow.usage import handler as handler_module
 from tests.support.server import Refused
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, count, result, start, tokens
 from tests.usage.test_reported import Scripted

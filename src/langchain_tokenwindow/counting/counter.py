@@ -12,7 +12,7 @@ from langchain_tokenwindow.counting.identity import Identity, identify
 from langchain_tokenwindow.counting.meter import Meter
 from langchain_tokenwindow.counting.models import Limits
 from langchain_tokenwindow.counting.tokenizer import adapt
-from langchain_tokenwindow.messages import as_messages
+from langchain_tokenwindow.transcript.messages import as_messages
 
 _METERS = 32
 _MESSAGES_ALONE = dict.fromkeys(

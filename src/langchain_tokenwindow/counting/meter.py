@@ -12,7 +12,7 @@ from langchain_tokenwindow.counting.models import Limits
 from langchain_tokenwindow.counting.replies import reply_cost
 from langchain_tokenwindow.counting.settings import max_output
 from langchain_tokenwindow.counting.tariff import Item, Tariff, split_content
-from langchain_tokenwindow.messages import role
+from langchain_tokenwindow.transcript.messages import role
 
 
 class Meter:

@@ -15,7 +15,7 @@ from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting.memo import snapshot
 from langchain_tokenwindow.counting.schemas import can_inline, compact
 from langchain_tokenwindow.counting.tariff import Item
-from langchain_tokenwindow.messages import role
+from langchain_tokenwindow.transcript.messages import role
 
 _converted: SizedCache[dict[str, Any]] = SizedCache(8 << 20)
 

@@ -10,7 +10,6 @@ from operator import index
 from secrets import token_hex
 from typing import Any, NamedTuple
 
-from langchain_tokenwindow.messages import as_messages
 from langchain_tokenwindow.stores.base import (
     Listing,
     Page,
@@ -20,6 +19,7 @@ from langchain_tokenwindow.stores.base import (
     session_key,
 )
 from langchain_tokenwindow.stores.codec import decode, encode, to_bytes, to_text
+from langchain_tokenwindow.transcript.messages import as_messages
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from langchain_tokenwindow.messages import whole
+from langchain_tokenwindow.transcript.messages import whole
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,

@@ -10,8 +10,8 @@ from langchain_core.stores import BaseStore
 
 from langchain_tokenwindow.bridge import call
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.messages import plain_text, role
 from langchain_tokenwindow.strategies.base import Past
+from langchain_tokenwindow.transcript.messages import plain_text, role
 
 CACHE_BYTES = 32 * 2**20
 _KEY = "summary"

@@ -16,8 +16,6 @@ from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.chains import Step, rebuild
 from langchain_tokenwindow.counting import read_overflow
 from langchain_tokenwindow.counting.settings import OUTPUT_LIMITS
-from langchain_tokenwindow.messages import plain_text, role
-from langchain_tokenwindow.quoting import clip_text, quote_messages, quote_summary
 from langchain_tokenwindow.strategies.base import (
     QUOTE_TOKENS,
     SUMMARY_TAG,
@@ -26,6 +24,8 @@ from langchain_tokenwindow.strategies.base import (
     Strategy,
 )
 from langchain_tokenwindow.strategies.summaries import CACHE_BYTES, Summaries, Summary
+from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.quoting import clip_text, quote_messages, quote_summary
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow.counting import Meter
-from langchain_tokenwindow.messages import plain_text, role
-from langchain_tokenwindow.quoting import clip_text
+from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.quoting import clip_text
+from langchain_tokenwindow.transcript.turns import last_question
 from langchain_tokenwindow.window.ledger import block_cut
-from langchain_tokenwindow.window.turns import last_question
 
 _STEP = 0.7
 _SMALLEST_CLIP = 16

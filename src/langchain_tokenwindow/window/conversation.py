@@ -8,8 +8,8 @@ from typing import Any, overload
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.messages import plain_text
 from langchain_tokenwindow.strategies.base import Notes
+from langchain_tokenwindow.transcript.messages import plain_text
 
 
 class Joined(Sequence[BaseMessage]):

@@ -10,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow.bridge import offload
 from langchain_tokenwindow.chains import Step
-from langchain_tokenwindow.messages import as_messages
+from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request
 

@@ -8,8 +8,14 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.counting import Meter
 from langchain_tokenwindow.counting.guess import Guess
-from langchain_tokenwindow.messages import role
 from langchain_tokenwindow.strategies.base import Past, Strategy
+from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.repair import repair, without_thinking
+from langchain_tokenwindow.transcript.turns import (
+    last_question,
+    leading_system,
+    opens_turn,
+)
 from langchain_tokenwindow.window.budget import Budget
 from langchain_tokenwindow.window.clipping import KEPT_SHARE, Shrinker, Turn
 from langchain_tokenwindow.window.conversation import Joined
@@ -19,13 +25,6 @@ from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.scratch import Scratches
 from langchain_tokenwindow.window.segments import CACHE_BYTES, Segments
-from langchain_tokenwindow.window.turns import (
-    last_question,
-    leading_system,
-    opens_turn,
-    repair,
-    without_thinking,
-)
 
 # The most of the budget that strategies may hold back. Tool rounds need room to grow into.
 _HELD_SHARE, _HELD_SHARE_WITH_TOOLS = 0.9, 0.4

@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_tokenwindow.messages import plain_text, role
-from langchain_tokenwindow.quoting import clip_text, prefixed, quote_messages, quote_summary
 from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Recall, Strategy
+from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.quoting import (
+    clip_text,
+    prefixed,
+    quote_messages,
+    quote_summary,
+)
+from langchain_tokenwindow.transcript.turns import last_question
 from langchain_tokenwindow.window.scratch import Scratch, Scratches
-from langchain_tokenwindow.window.turns import last_question
 
 
 class Quoted(NamedTuple):

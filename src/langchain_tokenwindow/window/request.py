@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.transcript.turns import last_turn, leading_system
 from langchain_tokenwindow.window.conversation import Conversation
-from langchain_tokenwindow.window.turns import last_turn, leading_system
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting.memo import snapshot
-from langchain_tokenwindow.messages import plain_text
+from langchain_tokenwindow.transcript.messages import plain_text
 
 SCRATCH_BYTES = 256 * 2**20
 _SIGHTINGS_BYTES = 32 * 2**20

@@ -10,7 +10,8 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting import Meter
-from langchain_tokenwindow.window.turns import opens_turn, repair, without_thinking
+from langchain_tokenwindow.transcript.repair import repair, without_thinking
+from langchain_tokenwindow.transcript.turns import opens_turn
 
 STRIDE = 512
 """Blocks are measured from every multiple of this many messages, not from the first message, so

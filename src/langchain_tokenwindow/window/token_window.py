@@ -14,8 +14,8 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_tokenwindow.bridge import offload
 from langchain_tokenwindow.chains import Step, chat_model, rebuild, steps
 from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.messages import as_messages
 from langchain_tokenwindow.strategies.base import Strategy, Truncate
+from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.budget import Target
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.fitted_model import FittedModel

@@ -11,7 +11,7 @@ import numpy as np
 from langchain_core.messages import BaseMessage
 from numpy.typing import NDArray
 
-from langchain_tokenwindow.messages import plain_text, role
+from langchain_tokenwindow.transcript.messages import plain_text, role
 
 from . import cues
 from .terms import fold, split, terms_of

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.messages import plain_text, role
 from langchain_tokenwindow.strategies.base import Past
+from langchain_tokenwindow.transcript.messages import plain_text, role
 
 from . import cues
 from .terms import PART, fold, split, terms, terms_of

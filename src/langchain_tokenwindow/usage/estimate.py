@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, Generation
 
 from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.integrations.usage.stream import Stream
+from langchain_tokenwindow.usage.stream import Stream
 
 _STRIDE = 64
 

@@ -12,14 +12,14 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generation, LLMResult
 
 from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.integrations.usage import failures
-from langchain_tokenwindow.integrations.usage.estimate import Estimator
-from langchain_tokenwindow.integrations.usage.prices import PriceList
-from langchain_tokenwindow.integrations.usage.records import CallUsage, Status
-from langchain_tokenwindow.integrations.usage.stream import Stream
-from langchain_tokenwindow.integrations.usage.target import Target
-from langchain_tokenwindow.integrations.usage.tokens import Tokens, read
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
+from langchain_tokenwindow.usage import failures
+from langchain_tokenwindow.usage.estimate import Estimator
+from langchain_tokenwindow.usage.prices import PriceList
+from langchain_tokenwindow.usage.records import CallUsage, Status
+from langchain_tokenwindow.usage.stream import Stream
+from langchain_tokenwindow.usage.target import Target
+from langchain_tokenwindow.usage.tokens import Tokens, read
 
 logger = logging.getLogger("langchain_tokenwindow")
 

@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.tool import tool_call_chunk
 
-from langchain_tokenwindow.integrations.usage.tokens import Tokens, read, service_tier
+from langchain_tokenwindow.usage.tokens import Tokens, read, service_tier
 
 
 class Stream:

@@ -5,10 +5,10 @@ from typing import Any, Protocol, TypeAlias
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.adapters.stored import StoredSession
 from langchain_tokenwindow.bridge import call
-from langchain_tokenwindow.integrations.stored import StoredSession
-from langchain_tokenwindow.messages import as_messages, whole
 from langchain_tokenwindow.stores import Store, open_store, session_key
+from langchain_tokenwindow.transcript.messages import as_messages, whole
 from langchain_tokenwindow.window.conversation import Conversation
 
 Source: TypeAlias = Store | Callable[..., Any]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from langchain_tokenwindow.integrations.usage.records import CallUsage
+from langchain_tokenwindow.usage.records import CallUsage
 
 logger = logging.getLogger("langchain_tokenwindow")
 

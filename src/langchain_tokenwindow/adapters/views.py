@@ -5,9 +5,9 @@ from copy import copy
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.transcript.turns import last_question, last_turn
 from langchain_tokenwindow.window.conversation import Conversation, Joined
 from langchain_tokenwindow.window.request import Request
-from langchain_tokenwindow.window.turns import last_question, last_turn
 
 
 def continued(

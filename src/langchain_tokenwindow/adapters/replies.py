@@ -11,9 +11,9 @@ from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.runnables.utils import AddableDict
 from pydantic_core import to_json
 
-from langchain_tokenwindow.integrations.exchange import Exchange
-from langchain_tokenwindow.integrations.shape import is_speech
-from langchain_tokenwindow.messages import as_messages, role, whole
+from langchain_tokenwindow.adapters.exchange import Exchange
+from langchain_tokenwindow.adapters.shape import is_speech
+from langchain_tokenwindow.transcript.messages import as_messages, role, whole
 
 
 def joined(chunks: Sequence[Any]) -> Any:

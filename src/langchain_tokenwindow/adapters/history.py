@@ -12,10 +12,10 @@ from typing import Any
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage, get_buffer_string
 
+from langchain_tokenwindow.adapters.sessions import open_session, open_source
+from langchain_tokenwindow.adapters.views import continued, history_alone
 from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.integrations.sessions import open_session, open_source
-from langchain_tokenwindow.integrations.views import continued, history_alone
-from langchain_tokenwindow.messages import as_messages
+from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.report import ContextBudgetError
 from langchain_tokenwindow.window.token_window import TokenWindow

@@ -10,9 +10,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from langchain_tokenwindow.integrations.usage.records import EXACT
-from langchain_tokenwindow.integrations.usage.target import Target
-from langchain_tokenwindow.integrations.usage.tokens import Tokens
+from langchain_tokenwindow.usage.records import EXACT
+from langchain_tokenwindow.usage.target import Target
+from langchain_tokenwindow.usage.tokens import Tokens
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider

@@ -1,38 +1,12 @@
-"""The shape of a conversation: where turns begin, and what makes one valid to send."""
+"""Making a history valid to send."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from langchain_tokenwindow.messages import role
+from langchain_tokenwindow.transcript.turns import blocks_of, inline_results
 
 NO_RESULT = "[This call was interrupted and has no result.]"
-
-
-def opens_turn(message: BaseMessage) -> bool:
-    """Whether a message is the user's own, and not tool results sent in the user's role."""
-    return role(message) == "user" and not _inline_results(message)
-
-
-def leading_system(messages: Sequence[BaseMessage]) -> int:
-    """How many system messages the sequence opens with."""
-    count = 0
-    while count < len(messages) and role(messages[count]) == "system":
-        count += 1
-    return count
-
-
-def last_question(messages: Sequence[BaseMessage]) -> int | None:
-    return next((i for i in reversed(range(len(messages))) if opens_turn(messages[i])), None)
-
-
-def last_turn(messages: Sequence[BaseMessage]) -> int:
-    """Where the last turn begins. System messages just before its question belong to it."""
-    start = last_question(messages) or 0
-    while start and role(messages[start - 1]) == "system":
-        start -= 1
-    return max(start, leading_system(messages))
 
 
 def repair(turn: list[BaseMessage], *, open_ended: bool = False) -> list[BaseMessage]:
@@ -55,7 +29,7 @@ def repair(turn: list[BaseMessage], *, open_ended: bool = False) -> list[BaseMes
                 waiting[call_id] = group
         else:
             groups.append([message])
-            for call_id in _inline_results(message):
+            for call_id in inline_results(message):
                 waiting.pop(call_id, None)
     for call_id, group in waiting.items():
         if not (open_ended and group is groups[-1]):
@@ -115,23 +89,9 @@ def _call_ids(message: AIMessage) -> list[str]:
     if message.invalid_tool_calls:
         ids += [call["id"] for call in message.invalid_tool_calls]
     if not isinstance(message.content, str):
-        ids += [block.get("id") for block in _blocks(message, "tool_use")]
-        ids += [block.get("call_id") for block in _blocks(message, "computer_call")]
+        ids += [block.get("id") for block in blocks_of(message, "tool_use")]
+        ids += [block.get("call_id") for block in blocks_of(message, "computer_call")]
     return [call_id for call_id in dict.fromkeys(ids) if call_id is not None]
-
-
-def _inline_results(message: BaseMessage) -> list[str]:
-    if isinstance(message.content, str):
-        return []
-    return [block.get("tool_use_id", "") for block in _blocks(message, "tool_result")]
-
-
-def _blocks(message: BaseMessage, kind: str) -> list[dict[str, Any]]:
-    blocks = (block for block in message.content if isinstance(block, dict))
-    unwrapped = (
-        block["value"] if block.get("type") == "non_standard" else block for block in blocks
-    )
-    return [block for block in unwrapped if block.get("type") == kind]
 
 
 def _no_result(call_id: str) -> ToolMessage:

@@ -11,17 +11,17 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableConfig, ensure_config
 
+from langchain_tokenwindow.adapters.sessions import Session
+from langchain_tokenwindow.adapters.shape import Plan, Route, Shape
+from langchain_tokenwindow.adapters.views import continued, history_alone
 from langchain_tokenwindow.chains import Step
-from langchain_tokenwindow.integrations.sessions import Session
-from langchain_tokenwindow.integrations.shape import Plan, Route, Shape
-from langchain_tokenwindow.integrations.views import continued, history_alone
-from langchain_tokenwindow.messages import as_messages, plain_text, role
+from langchain_tokenwindow.transcript.messages import as_messages, plain_text, role
+from langchain_tokenwindow.transcript.turns import last_question, last_turn, leading_system
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.report import ContextBudgetError
 from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.token_window import TokenWindow
-from langchain_tokenwindow.window.turns import last_question, last_turn, leading_system
 
 CONFIG_KEY = "__tokenwindow_exchange"
 _MARKER = "[The history goes here, once it is fitted for the model.]"

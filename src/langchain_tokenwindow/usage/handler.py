@@ -13,12 +13,12 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, GenerationChunk, LLMResult
 
-from langchain_tokenwindow.integrations.usage.delivery import Delivery
-from langchain_tokenwindow.integrations.usage.ledger import UsageReport, group, overview
-from langchain_tokenwindow.integrations.usage.prices import Price, PriceList
-from langchain_tokenwindow.integrations.usage.records import CallUsage, Usage
-from langchain_tokenwindow.integrations.usage.run import Run
-from langchain_tokenwindow.integrations.usage.target import Target
+from langchain_tokenwindow.usage.delivery import Delivery
+from langchain_tokenwindow.usage.ledger import UsageReport, group, overview
+from langchain_tokenwindow.usage.prices import Price, PriceList
+from langchain_tokenwindow.usage.records import CallUsage, Usage
+from langchain_tokenwindow.usage.run import Run
+from langchain_tokenwindow.usage.target import Target
 
 T = TypeVar("T")
 

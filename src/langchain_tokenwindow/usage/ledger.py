@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 from uuid import UUID
 
-from langchain_tokenwindow.integrations.usage.records import CallUsage, Usage, table
+from langchain_tokenwindow.usage.records import CallUsage, Usage, table
 
 _NOTHING = Usage()
 

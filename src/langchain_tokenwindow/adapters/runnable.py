@@ -17,18 +17,18 @@ from langchain_core.runnables import (
 )
 from langchain_core.runnables.base import coerce_to_runnable
 
+from langchain_tokenwindow.adapters.exchange import Exchange, RememberingModel
+from langchain_tokenwindow.adapters.replies import interrupted, joined, reply_messages
+from langchain_tokenwindow.adapters.sessions import HistorySession, open_session, open_source
+from langchain_tokenwindow.adapters.shape import Shape, placeholders
 from langchain_tokenwindow.bridge import offload
 from langchain_tokenwindow.chains import Step, rebuild
-from langchain_tokenwindow.integrations.exchange import Exchange, RememberingModel
-from langchain_tokenwindow.integrations.replies import interrupted, joined, reply_messages
-from langchain_tokenwindow.integrations.sessions import HistorySession, open_session, open_source
-from langchain_tokenwindow.integrations.shape import Shape, placeholders
 from langchain_tokenwindow.stores import session_key
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 if TYPE_CHECKING:
-    from langchain_tokenwindow.integrations.history import WindowedChatHistory
+    from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
 _SESSION_ID = ConfigurableFieldSpec(id="session_id", annotation=str, is_shared=True, default="")
 _CANCELLED = (GeneratorExit, KeyboardInterrupt, asyncio.CancelledError)
@@ -85,7 +85,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
 
     def history(self, session_id: Any) -> "WindowedChatHistory":
         """One conversation, to read, add to or clear."""
-        from langchain_tokenwindow.integrations.history import WindowedChatHistory
+        from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
         window = self.window
         if window.counter is None and self._shape.models:

@@ -1,8 +1,0 @@
-"""Meters every model call: its tokens, its cost and whose it was."""
-
-from langchain_tokenwindow.integrations.usage.handler import TokenUsageCallbackHandler
-from langchain_tokenwindow.integrations.usage.ledger import UsageReport
-from langchain_tokenwindow.integrations.usage.prices import Price
-from langchain_tokenwindow.integrations.usage.records import CallUsage, Usage
-
-__all__ = ["CallUsage", "Price", "TokenUsageCallbackHandler", "Usage", "UsageReport"]

@@ -1,0 +1,1 @@
+"""A conversation as the rest of the package reads it."""
