@@ -1,0 +1,226 @@
+"""Correcting an offline count by what the same conversation was last billed.
+
+The last bill gives the size of everything that was sent then, so only what has changed since has
+to be estimated. Nothing here is shared: an anchor is a pure function of one reply and its receipt.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+from langchain_core.messages import AIMessage
+
+_MIN_RATIO, _MAX_RATIO = 0.5, 4.0
+"""How far a tokenizer can be from the offline count. No correction goes beyond this."""
+_MAX_TEMPLATE = 1_500
+"""The most that a chat template may add to a request without our knowing."""
+_MAX_TOKENS = 10**9
+
+_PRIOR_TOKENS = 200
+"""Evidence about the rate counts for half when it covers this many tokens."""
+_RECENT_TOKENS = 2_000
+"""The rate follows about this many of the newest tokens, as a conversation may change language."""
+
+_SERVER_WORK = ("server_tool", "_tool_result", "mcp_", "compaction", "executable_code", "_call")
+_CLIENT_CALLS = ("tool_call", "invalid_tool_call", "function_call", "custom_tool_call")
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What one conversation's bills say about its offline counts.
+
+    `Anchor()` knows nothing, and expects every request to be billed as it was counted.
+
+    Attributes:
+        counted: The offline count of the last request whose bill was believed, or 0.
+        billed: That request's bill.
+        rate: Billed tokens for each further token that is counted.
+        evidence: How many counted tokens the rate was measured on.
+        surprised: Whether the last bill was set aside as too high. A second in a row is believed.
+        unchecked: Counted tokens that were sent after `counted`, with no bill that was believed.
+        reply: The last reply's offline count and its reported size, if that can stand for it.
+    """
+
+    counted: int = 0
+    billed: int = 0
+    rate: float = 1.0
+    evidence: int = 0
+    surprised: bool = False
+    unchecked: int = 0
+    reply: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def after(cls, reply: AIMessage, receipt: Mapping[str, Any], reply_tokens: int) -> "Anchor":
+        """Return the anchor for the request that follows a reply.
+
+        Args:
+            reply: The conversation's last reply from the same model.
+            receipt: That reply's receipt. `counted` is the offline count of the request that it
+                answered, `doubt` the guessed part of that, `anchor` what `carry` gave then, and
+                `billed` the reported input, by default the reply's own. It may come from a
+                client, so anything in it that makes no sense is ignored.
+            reply_tokens: The offline count of the reply as a message of the history.
+        """
+        carried = cls._restore(receipt.get("anchor"))
+        usage: Mapping[str, Any] = reply.usage_metadata or {}
+        counted = _tokens(receipt.get("counted"))
+        billed = _tokens(receipt.get("billed")) or _tokens(usage.get("input_tokens"))
+        guessed = min(counted, _tokens(receipt.get("doubt")))
+        unchanged = replace(carried, unchecked=max(0, counted - carried.counted))
+        if not billed or _includes_server_work(reply) or _omits_cache(billed, usage):
+            return unchanged
+        # A file that cost less than its guess says nothing about text. The guess stays priced in,
+        # or the saving would still be deducted after a cut had removed the file.
+        billed = max(billed, min(billed + guessed, carried.expected(counted)))
+        if not _possible(counted, billed) or carried._too_low(counted, billed):
+            return unchanged
+        if carried._too_high(counted, billed) and not (guessed or carried.surprised):
+            return replace(unchanged, surprised=True)
+        return carried._moved_to(counted, billed)._with_reply(reply, reply_tokens)
+
+    def expected(self, counted: int) -> int:
+        """Return the bill to expect for a request with this offline count. It never decreases."""
+        counted = int(counted)
+        if counted < self.counted:
+            # After a cut the template is still there, and the rest costs what it did on average.
+            template = self._template()
+            return template + math.ceil((self.billed - template) * counted / self.counted)
+        added = counted - self.counted
+        reply_counted, reply_billed = self.reply
+        if added < reply_counted:
+            return self.billed + added * reply_billed // reply_counted
+        return self.billed + reply_billed + math.ceil((added - reply_counted) * self.rate)
+
+    def most(self, billed: int) -> int:
+        """Return the largest offline count whose expected bill is at most `billed`."""
+        if billed <= 0 or not self.counted:
+            return billed
+        counts = range(self.counted + self.reply[0] + int(billed / _MIN_RATIO) + 1)
+        return max(0, bisect_right(counts, billed, key=self.expected) - 1)
+
+    def margin(self, limit: int, *, exact: bool, unbilled: int) -> int:
+        """Return the tokens to leave free under a model's own limit, in case the count is short.
+
+        Args:
+            limit: The most tokens that the model takes.
+            exact: Whether the model's tokenizer and rules are known.
+            unbilled: The offline tokens of the new request that no bill has covered yet.
+        """
+        if exact:
+            return 16 + limit // 100
+        if not self.counted:
+            return 96 + limit // 7
+        estimated = min(limit, int(self.rate * (unbilled + self.unchecked)))
+        return 32 + limit // 100 + estimated // 7
+
+    def carry(self) -> dict[str, Any]:
+        """Return what the next receipt must hold, as JSON, for `after` to go on from here."""
+        if not self.counted:
+            return {}
+        return {
+            "counted": self.counted,
+            "billed": self.billed,
+            "rate": self.rate,
+            "evidence": self.evidence,
+            "surprised": self.surprised,
+        }
+
+    @classmethod
+    def _restore(cls, carried: Any) -> "Anchor":
+        if not isinstance(carried, Mapping):
+            return cls()
+        counted, billed = _tokens(carried.get("counted")), _tokens(carried.get("billed"))
+        rate = carried.get("rate")
+        if not (_possible(counted, billed) and _between(rate, _MIN_RATIO, _MAX_RATIO)):
+            return cls()
+        evidence = min(_RECENT_TOKENS, _tokens(carried.get("evidence")))
+        return cls(counted, billed, rate, evidence, carried.get("surprised") is True)
+
+    def _template(self) -> int:
+        """The part of the bill that the rate does not explain, once the rate has been measured."""
+        unexplained = self.billed - math.ceil(self.counted * self.rate)
+        measured = self.evidence >= _PRIOR_TOKENS
+        return unexplained if measured and 0 < unexplained <= _MAX_TEMPLATE else 0
+
+    def _too_low(self, counted: int, billed: int) -> bool:
+        """Whether the bill lags the request, as when a server cuts it or leaves its cache out."""
+        expected = self.expected(counted)
+        if not self.counted or 0.8 * counted <= billed < 0.8 * expected:
+            return False  # This bill is an ordinary one, so it is the anchor that was too high.
+        if counted < self.counted:
+            return billed < 0.7 * expected
+        return billed - self.billed < _MIN_RATIO * (counted - self.counted)
+
+    def _too_high(self, counted: int, billed: int) -> bool:
+        """Whether the bill rose by more than the added text could cost in any tokenizer."""
+        added = max(0, counted - self.counted)
+        kept = self.expected(counted - added)
+        return bool(self.counted) and billed > 1.25 * kept + _MAX_RATIO * added + 100
+
+    def _moved_to(self, counted: int, billed: int) -> "Anchor":
+        """Anchor on a new bill, and learn the rate from the step between the two."""
+        added = counted - self.counted
+        step = (billed - self.billed) / added if self.counted and added > 0 else None
+        if step is not None and _MIN_RATIO <= step <= _MAX_RATIO:
+            weight = added / (added + self.evidence + _PRIOR_TOKENS / 4)
+            rate = self.rate + weight * (step - self.rate)
+            evidence = min(_RECENT_TOKENS, self.evidence + added)
+        elif self.counted and abs(billed - self.expected(counted)) <= billed / 5:
+            rate, evidence = self.rate, self.evidence
+        else:
+            # One bill cannot tell a template from a dear tokenizer. The longer the request, the
+            # likelier it is the tokenizer.
+            weight = counted / (counted + _PRIOR_TOKENS)
+            rate, evidence = 1 + weight * (min(_MAX_RATIO, billed / counted) - 1), 0
+        return Anchor(counted, billed, round(rate, 4), evidence)
+
+    def _with_reply(self, reply: AIMessage, counted: int) -> "Anchor":
+        """Take the reply at its reported size, if it goes back as the text that was generated."""
+        usage: Mapping[str, Any] = reply.usage_metadata or {}
+        reasoned = _mapping(usage.get("output_token_details")).get("reasoning")
+        reported = _tokens(usage.get("output_tokens")) + 3  # The role and the delimiters.
+        # Far from the count, the output holds reasoning that the provider did not itemise.
+        close = 0.75 * reported <= counted * self.rate <= 1.25 * reported
+        if reasoned or reply.tool_calls or not close:
+            return self
+        return replace(self, reply=(int(counted), reported))
+
+
+def _possible(counted: int, billed: int) -> bool:
+    return counted > 0 and _MIN_RATIO * counted <= billed <= _MAX_RATIO * counted + _MAX_TEMPLATE
+
+
+def _omits_cache(billed: int, usage: Mapping[str, Any]) -> bool:
+    details = _mapping(usage.get("input_token_details"))
+    return _tokens(details.get("cache_read")) + _tokens(details.get("cache_creation")) > billed
+
+
+def _includes_server_work(reply: AIMessage) -> bool:
+    """Whether the provider ran a tool or compacted the history, and so billed several prompts."""
+    blocks = (_mapping(block) for block in reply.content if not isinstance(reply.content, str))
+    kinds = (str(_mapping(block.get("value", block)).get("type")) for block in blocks)
+    if any(mark in kind for kind in kinds if kind not in _CLIENT_CALLS for mark in _SERVER_WORK):
+        return True
+    metadata = reply.response_metadata
+    usage = _mapping(metadata.get("usage") or metadata.get("token_usage"))
+    return bool(
+        any(_mapping(usage.get("server_tool_use")).values())
+        or metadata.get("grounding_metadata")
+        or reply.additional_kwargs.get("tool_outputs")
+        or reply.additional_kwargs.get("executed_tools")
+    )
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _between(value: Any, low: float, high: float) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
+
+
+def _tokens(value: Any) -> int:
+    """A number of tokens from an untrusted source, or 0."""
+    return int(value) if _between(value, 0, _MAX_TOKENS) else 0
