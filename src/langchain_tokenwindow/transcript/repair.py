@@ -1,41 +1,212 @@
-"""Making a history valid to send."""
+"""Making a history valid for the provider that gets it.
+
+Only the request changes, never the stored messages. There are two passes. `repair_messages` needs
+one turn or tool round at a time, so its result can be counted and cached. `finish` does what
+depends on the request as a whole.
+"""
 
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_tokenwindow.transcript.turns import blocks_of, inline_results
+from langchain_tokenwindow.transcript import calls, foreign, thinking
+from langchain_tokenwindow.transcript.media import without_media
+from langchain_tokenwindow.transcript.roles import with_valid_roles
+from langchain_tokenwindow.transcript.rules import ProviderRules, family
+from langchain_tokenwindow.transcript.thinking import is_signature_error
+from langchain_tokenwindow.transcript.turns import (
+    Block,
+    last_question,
+    or_original,
+    unwrap,
+    with_blocks,
+)
 
-NO_RESULT = "[This call was interrupted and has no result.]"
+__all__ = ["NO_RESULT", "ProviderRules", "finish", "is_signature_error", "repair_messages"]
+
+NO_RESULT = calls.NO_RESULT
+NO_TEXT = "[Empty message.]"
+
+_REFUSE_EMPTY_MESSAGES = ("anthropic", "google", "bedrock", "mistral")
+# Gemini takes repeated ids, but its client would give every such call the first one's result.
+_NEED_UNIQUE_IDS = ("anthropic", "google", "bedrock", "mistral", "openai-responses")
+
+
+def repair_messages(
+    messages: list[BaseMessage], rules: ProviderRules, *, open_ended: bool = False
+) -> list[BaseMessage]:
+    """Pair tool calls with results, and drop or convert what the provider would refuse.
+
+    That is another provider's blocks, what a broken stream left, empty replies and call ids of
+    the wrong form. Signed thinking stays.
+
+    Args:
+        messages: One or more whole turns or tool rounds. None of them is changed.
+        rules: The model that they go to.
+        open_ended: Whether the last calls may still be waiting for their results.
+
+    Returns:
+        The same list if it is valid as it is, or else a new one.
+    """
+    repaired: list[BaseMessage] = []
+    only_text = True
+    for message in messages:
+        if _is_plain_text(message):
+            repaired.append(message)
+            continue
+        only_text = False
+        message = foreign.with_standard_class(message, rules.client)
+        if isinstance(message, AIMessage):
+            repaired += _repair_reply(message, rules)
+        else:
+            repaired += _repair_input(message, rules)
+    if not only_text:
+        repaired = calls.with_results(calls.with_valid_ids(repaired, rules), open_ended=open_ended)
+    return or_original(repaired, messages)
+
+
+def finish(
+    messages: list[BaseMessage],
+    rules: ProviderRules,
+    settings_digest: str,
+    *,
+    changed: bool = True,
+    drop_thinking: bool = False,
+) -> tuple[list[BaseMessage], str | None]:
+    """Make the last changes to a request, whose parts have been through `repair_messages`.
+
+    Roles are put in a valid order, call ids are made unique, and media of earlier turns that the
+    client cannot send become notes. On a model that checks, thinking whose prefix has changed is
+    removed. Only a provider with rules about roles can get more text: a note of a few words
+    where a reply or the opening question is missing.
+
+    Args:
+        messages: The whole request as it will be sent. None of them is changed.
+        rules: The model that it goes to.
+        settings_digest: A hash of the tools, and of all else that precedes the messages.
+        changed: Whether anything was cut, quoted or clipped. If not, thinking that was made
+            without the window, and so has no receipt, is kept.
+        drop_thinking: Remove all thinking, to retry after `is_signature_error`.
+
+    Returns:
+        The messages to send, as the same list if nothing changed, and the prefix to record as
+        `prefix` on the reply's receipt. That is None if the model does not check it, and has
+        refused none of this conversation's thinking.
+    """
+    request = _without_unsendable_media(messages, rules.client)
+    if rules.client == "anthropic":
+        request = _without_emptied(calls.without_unpaired_server_calls(request), request)
+    if rules.client in _NEED_UNIQUE_IDS:
+        request = calls.with_unique_ids(request)
+    if drop_thinking:
+        stripped = [thinking.without_thinking(message) for message in request]
+        request = _without_emptied(or_original(stripped, request), request)
+    request = with_valid_roles(request, rules)
+    learned = not rules.checks_thinking_prefix and (
+        drop_thinking or thinking.was_refused_before(messages)
+    )
+    if not (rules.checks_thinking_prefix or learned):
+        return request, None
+    changed = changed or request is not messages
+    return thinking.with_valid_thinking(request, settings_digest, changed=changed, learned=learned)
+
+
+def _is_plain_text(message: BaseMessage) -> bool:
+    """Whether a message is just words, which every provider takes. Most messages are."""
+    content = message.content
+    if not isinstance(content, str) or not content or content.isspace():
+        return False
+    if type(message) is HumanMessage:
+        return True
+    return (
+        type(message) is AIMessage
+        and not (message.tool_calls or message.invalid_tool_calls)
+        and "reasoning_content" not in message.additional_kwargs
+    )
+
+
+def _repair_reply(original: AIMessage, rules: ProviderRules) -> list[BaseMessage]:
+    """Return the reply as it can be sent, or nothing if nothing is left of it."""
+    with_calls = calls.with_whole_calls(original, rules.client)
+    has_calls = bool(calls.call_ids(with_calls))
+    reply = foreign.convert_reply(with_calls, rules)
+    refuses_empty = rules.client in _REFUSE_EMPTY_MESSAGES or rules.needs_alternation
+    if not isinstance(reply.content, str):
+        reply = with_blocks(reply, _finished_blocks(reply.content, rules, has_calls=has_calls))
+    elif refuses_empty and reply.content.isspace():
+        reply = with_blocks(reply, [])
+    if has_calls or not _is_blank(reply):
+        return [reply]
+    # OpenAI takes an empty text, and its audio replies and oldest function calls have one.
+    is_valid = reply is original and not refuses_empty and isinstance(reply.content, str)
+    return [reply] if is_valid or "function_call" in reply.additional_kwargs else []
+
+
+def _finished_blocks(blocks: list[Block], rules: ProviderRules, *, has_calls: bool) -> list[Block]:
+    """Drop the thinking that a broken stream leaves: unsigned, or with nothing after it."""
+    # Other models behind the same two APIs sign nothing, and want their thinking back.
+    if rules.client in ("anthropic", "bedrock") and family(rules.name) in ("claude", None):
+        blocks = [b for b in blocks if not thinking.is_thinking(b) or thinking.signature_of(b)]
+    if has_calls or rules.client == "google":
+        return blocks
+    end = len(blocks)
+    for position in reversed(range(end)):
+        if thinking.is_thinking(blocks[position]):
+            end = position
+        elif not _is_blank_text(blocks[position]):
+            break
+    return blocks[:end]
+
+
+def _repair_input(message: BaseMessage, rules: ProviderRules) -> list[BaseMessage]:
+    is_question = isinstance(message, HumanMessage)
+    if is_question and rules.client in _REFUSE_EMPTY_MESSAGES and _is_blank(message):
+        return [message.model_copy(update={"content": NO_TEXT})]
+    return foreign.convert_input(message, rules.client)
+
+
+def _is_blank(message: BaseMessage) -> bool:
+    content = message.content
+    return not content.strip() if isinstance(content, str) else all(map(_is_blank_text, content))
+
+
+def _is_blank_text(block: Block) -> bool:
+    fields = unwrap(block)
+    return fields.get("type") == "text" and not str(fields.get("text") or "").strip()
+
+
+def _without_emptied(after: list[BaseMessage], before: list[BaseMessage]) -> list[BaseMessage]:
+    """Drop the replies in which a step has left nothing, or nothing but thinking."""
+    if after is before:
+        return after
+    return [
+        new
+        for new, old in zip(after, before, strict=True)
+        if new is old
+        or not isinstance(new, AIMessage)
+        or calls.call_ids(new)
+        or not _is_blank(thinking.without_thinking(new))
+    ]
+
+
+def _without_unsendable_media(messages: list[BaseMessage], client: str) -> list[BaseMessage]:
+    """Replace earlier turns' media only. The user must hear if this turn's cannot be sent."""
+    if client in ("openai", "google", "other"):
+        return messages
+    question = last_question(messages) or 0
+    earlier = [
+        message
+        if isinstance(message.content, str)
+        else without_media(message, lambda block: foreign.cannot_send_media(block, client))
+        for message in messages[:question]
+    ]
+    return or_original(earlier + messages[question:], messages)
 
 
 def repair(turn: list[BaseMessage], *, open_ended: bool = False) -> list[BaseMessage]:
-    """Follow each tool call with exactly one result. A valid turn comes back as the same list.
-
-    With `open_ended`, the last calls may still be waiting for their results.
-    """
-    groups: list[list[BaseMessage]] = []
-    waiting: dict[str, list[BaseMessage]] = {}
-    for message in turn:
-        if isinstance(message, ToolMessage):
-            if (group := waiting.pop(message.tool_call_id, None)) is not None:
-                group.append(message)
-        elif isinstance(message, AIMessage):
-            group = [_without_stranded_reasoning(message)]
-            groups.append(group)
-            for call_id in _call_ids(message):
-                if call_id in waiting:
-                    waiting[call_id].append(_no_result(call_id))
-                waiting[call_id] = group
-        else:
-            groups.append([message])
-            for call_id in inline_results(message):
-                waiting.pop(call_id, None)
-    for call_id, group in waiting.items():
-        if not (open_ended and group is groups[-1]):
-            group.append(_no_result(call_id))
-    repaired = [message for group in groups for message in group]
-    return turn if repaired == turn else repaired
+    """Follow each tool call with exactly one result."""
+    kept = [_without_stranded_reasoning(m) if isinstance(m, AIMessage) else m for m in turn]
+    return or_original(calls.with_results(kept, open_ended=open_ended), turn)
 
 
 def without_thinking(messages: list[BaseMessage]) -> list[BaseMessage]:
@@ -82,17 +253,3 @@ def _without_stranded_reasoning(message: AIMessage) -> AIMessage:
     if len(kept) == len(message.content):
         return message
     return message.model_copy(update={"content": kept or ""})
-
-
-def _call_ids(message: AIMessage) -> list[str]:
-    ids = [call["id"] for call in message.tool_calls]
-    if message.invalid_tool_calls:
-        ids += [call["id"] for call in message.invalid_tool_calls]
-    if not isinstance(message.content, str):
-        ids += [block.get("id") for block in blocks_of(message, "tool_use")]
-        ids += [block.get("call_id") for block in blocks_of(message, "computer_call")]
-    return [call_id for call_id in dict.fromkeys(ids) if call_id is not None]
-
-
-def _no_result(call_id: str) -> ToolMessage:
-    return ToolMessage(NO_RESULT, tool_call_id=call_id, status="error")

@@ -1,5 +1,6 @@
-"""The shape of a conversation: where turns begin."""
+"""The shape of a conversation: where its turns begin, and what its messages hold."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,17 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.transcript.messages import role
 
+Block = str | dict[str, Any]
+"""One item of a message's content, when the content is a list."""
+
 
 def opens_turn(message: BaseMessage) -> bool:
-    """Whether a message is the user's own, and not tool results sent in the user's role."""
+    """Return whether a message is the user's own, and not tool results sent in the user's role."""
     return role(message) == "user" and not inline_results(message)
 
 
 def leading_system(messages: Sequence[BaseMessage]) -> int:
-    """How many system messages the sequence opens with."""
+    """Return how many system messages the sequence opens with."""
     count = 0
     while count < len(messages) and role(messages[count]) == "system":
         count += 1
@@ -22,26 +26,61 @@ def leading_system(messages: Sequence[BaseMessage]) -> int:
 
 
 def last_question(messages: Sequence[BaseMessage]) -> int | None:
+    """Return the position of the user's last message, or None if there is none."""
     return next((i for i in reversed(range(len(messages))) if opens_turn(messages[i])), None)
 
 
 def last_turn(messages: Sequence[BaseMessage]) -> int:
-    """Where the last turn begins. System messages just before its question belong to it."""
+    """Return where the last turn begins. System messages just before its question belong to it."""
     start = last_question(messages) or 0
     while start and role(messages[start - 1]) == "system":
         start -= 1
     return max(start, leading_system(messages))
 
 
+def has_compaction(message: BaseMessage) -> bool:
+    """Return whether a message holds a provider's own summary of everything before it.
+
+    Ask this of a repaired message, because a compaction block means nothing to another provider.
+    A block with no content, left by a compaction that failed or was cut off, does not count.
+    """
+    blocks = blocks_of(message, "compaction")
+    return any(block.get("content") or block.get("encrypted_content") for block in blocks)
+
+
 def inline_results(message: BaseMessage) -> list[str]:
+    """Return the ids of the calls that a message answers with Anthropic's `tool_result` blocks."""
     if isinstance(message.content, str):
         return []
     return [block.get("tool_use_id", "") for block in blocks_of(message, "tool_result")]
 
 
-def blocks_of(message: BaseMessage, kind: str) -> list[dict[str, Any]]:
-    blocks = (block for block in message.content if isinstance(block, dict))
-    unwrapped = (
-        block["value"] if block.get("type") == "non_standard" else block for block in blocks
-    )
-    return [block for block in unwrapped if block.get("type") == kind]
+def blocks_of(message: BaseMessage, *kinds: str) -> list[dict[str, Any]]:
+    """Return a message's content blocks of the given types, unwrapped."""
+    if isinstance(message.content, str):
+        return []
+    return [block for block in map(unwrap, message.content) if block.get("type") in kinds]
+
+
+def unwrap(block: Block) -> dict[str, Any]:
+    """Return a block as a dict, without the `non_standard` wrapper that LangChain may put on it."""
+    if not isinstance(block, dict):
+        return {"type": "text", "text": block}
+    if block.get("type") == "non_standard" and isinstance(value := block.get("value"), dict):
+        return value
+    return block
+
+
+def with_blocks(message: BaseMessage, blocks: Sequence[Block]) -> BaseMessage:
+    """Return a copy of a message with this content, or the message itself if that is the same."""
+    if blocks == message.content:
+        return message
+    # Clients read a reply in LangChain's standard format as a list, even when it is empty.
+    standard = message.response_metadata.get("output_version") == "v1"
+    return message.model_copy(update={"content": list(blocks) if blocks or standard else ""})
+
+
+def or_original(changed: list[BaseMessage], original: list[BaseMessage]) -> list[BaseMessage]:
+    """Return `original` if `changed` holds the very same messages, and otherwise `changed`."""
+    same = len(changed) == len(original) and all(map(operator.is_, changed, original))
+    return original if same else changed

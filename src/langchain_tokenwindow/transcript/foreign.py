@@ -1,0 +1,216 @@
+"""Content that one provider wrote, or that was written for it, on its way to another."""
+
+import base64
+import json
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+
+from langchain_tokenwindow.transcript.calls import CALL_BLOCKS
+from langchain_tokenwindow.transcript.media import is_media, media_kind, media_note
+from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.rules import ProviderRules, family, family_of, is_own
+from langchain_tokenwindow.transcript.thinking import is_thinking, without_thinking
+from langchain_tokenwindow.transcript.turns import Block, blocks_of, unwrap, with_blocks
+
+_RESPONSES = ("openai-responses",)
+_OPENAI = ("openai", *_RESPONSES)
+_CLAUDE = ("anthropic", "bedrock")
+# Block types that only some clients can send, and those clients.
+_SENDERS = {
+    "tool_use": (*_CLAUDE, *_OPENAI, "ollama"),  # The last three skip it.
+    "thinking": (*_CLAUDE, "google"),
+    "reasoning_content": ("bedrock",),
+    "compaction": (*_CLAUDE, *_RESPONSES),
+    "refusal": _OPENAI,
+    "file": (*_OPENAI, *_CLAUDE, "google", "mistral"),
+    "input_audio": ("openai", "mistral", "google"),
+    "document_url": ("mistral",),
+    **dict.fromkeys(("redacted_thinking", "server_tool_use", "mcp_tool_use"), _CLAUDE),
+    **dict.fromkeys(("document", "search_result", "tool_reference"), _CLAUDE),
+    **dict.fromkeys(("json", "guard_content", "cachePoint"), ("bedrock",)),
+    **dict.fromkeys(("media", "executable_code", "code_execution_result"), ("google",)),
+    **dict.fromkeys(("input_text", "input_image", "input_file", "output_text"), _RESPONSES),
+    **dict.fromkeys(("mcp_list_tools", "mcp_approval_request", "tool_search_output"), _RESPONSES),
+    **dict.fromkeys(("tool_call", "tool_call_chunk", "invalid_tool_call"), _RESPONSES),
+}
+# Marks that the caller put on a text block for the prompt cache.
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_CLASSES = {"user": HumanMessage, "assistant": AIMessage, "system": SystemMessage}
+
+
+def convert_reply(reply: BaseMessage, rules: ProviderRules) -> BaseMessage:
+    """Return a reply without what only another provider understands, or the reply itself.
+
+    Its text and its tool calls always stay. Claude's thinking goes along between Anthropic and
+    Bedrock. Other thinking, and the work of the other provider's own tools, is dropped.
+    """
+    client = rules.client
+    if client == "other":
+        return reply
+    own = is_own(reply, rules)
+    if isinstance(reply.content, str):
+        # Ollama's client would send another model's reasoning as this model's own.
+        return without_thinking(reply) if own is False and client == "ollama" else reply
+    # Both of OpenAI's APIs have the same provider, so its replies are judged by their blocks.
+    if own and (client != "openai" or _is_standard_text(reply)):
+        return reply
+    if own is not False and all(_can_send(block, client) for block in reply.content):
+        has_item_ids = any("id" in block for block in blocks_of(reply, "text"))
+        if client in _RESPONSES or not has_item_ids:
+            return reply
+    if own is None:
+        kept = [
+            block if unwrap(block).get("type") != "text" and _can_send(block, client) else
+            _portable(block, client)
+            for block in reply.content
+        ]  # fmt: skip
+    else:
+        kept = [_portable(block, client) for block in reply.content]
+    metadata = {k: v for k, v in reply.response_metadata.items() if k != "output_version"}
+    if client in _CLAUDE and family_of(reply) == "claude" == family(rules.name):
+        thinking = [_as_claude_thinking(b) if is_thinking(b) else None for b in reply.content]
+        if sum(map(bool, thinking)) == sum(map(is_thinking, reply.content)):
+            kept = [signed or block for signed, block in zip(thinking, kept, strict=True)]
+            metadata["model_provider"] = client  # Or else Bedrock's client drops the thinking.
+    blocks = [block for block in kept if block]
+    if blocks == reply.content and not (client == "bedrock" and any(map(is_thinking, blocks))):
+        return reply
+    converted = without_thinking(reply) if own is False else reply
+    return converted.model_copy(update={"content": blocks or "", "response_metadata": metadata})
+
+
+def convert_input(message: BaseMessage, client: str) -> list[BaseMessage]:
+    """Return a user's or a tool's message in a form that this client can send.
+
+    Anthropic's `tool_result` blocks become tool messages, so one message may become several.
+    """
+    if isinstance(message.content, str) or client == "other":
+        return [message]
+    results: list[BaseMessage] = []
+    blocks: list[Block] = []
+    for block in message.content:
+        fields = unwrap(block)
+        if fields.get("type") != "tool_result" or client in _CLAUDE:
+            blocks += _convert_block(block, client)
+        else:
+            result = ToolMessage(
+                fields.get("content") or "",
+                tool_call_id=fields.get("tool_use_id", ""),
+                status="error" if fields.get("is_error") else "success",
+            )
+            results += convert_input(result, client)
+    return [*results, with_blocks(message, blocks)] if blocks or not results else results
+
+
+def with_standard_class(message: BaseMessage, client: str) -> BaseMessage:
+    """Turn a `ChatMessage` into the class for its role, for the clients that take no other."""
+    if client not in (*_CLAUDE, "google") or not isinstance(message, ChatMessage):
+        return message
+    return _CLASSES.get(role(message), HumanMessage)(message.content, id=message.id)  # type: ignore[no-any-return]
+
+
+def cannot_send_media(block: dict[str, Any], client: str) -> bool:
+    """Return whether a client has no way at all to send a media block."""
+    kind = media_kind(block)
+    address = block.get("image_url", block)
+    address = address.get("url") if isinstance(address, dict) else address
+    by_reference = "file_id" in block or not str(address or "data:").startswith("data:")
+    if client == "ollama":
+        return kind != "image" or by_reference
+    if client == "bedrock":
+        return by_reference or (kind == "audio" and "type" in block)
+    if client in ("anthropic", *_RESPONSES):
+        return kind in ("audio", "video")
+    return client == "mistral" and kind == "video"
+
+
+def _is_standard_text(reply: BaseMessage) -> bool:
+    """Whether a reply has only the standard blocks that every client converts by itself."""
+    standard = blocks_of(reply, "text", "tool_call", "invalid_tool_call")
+    is_v1 = reply.response_metadata.get("output_version") == "v1"
+    return is_v1 and len(standard) == len(reply.content)
+
+
+def _can_send(block: Block, client: str) -> bool:
+    """Judge a block by its shape alone. A shape that is not known is given the benefit."""
+    block = unwrap(block)
+    kind = str(block.get("type") or next(iter(block), ""))
+    if "type" not in block:
+        return client == "bedrock" or not (kind in ("cachePoint", "text") or is_media(block))
+    if kind == "thinking" and isinstance(block.get("thinking"), list):
+        return client == "mistral"
+    if kind == "reasoning":
+        return client in (_RESPONSES if "id" in block or "summary" in block else ("google",))
+    if kind == "image" and "source" in block:
+        return client in (*_CLAUDE, *_OPENAI)
+    if kind == "file" and "file" in block:
+        return client in (*_OPENAI, "mistral")
+    if kind == "document" and client == "bedrock":
+        return "document" in block
+    if kind in _SENDERS:
+        return client in _SENDERS[kind]
+    if kind.endswith("_tool_result"):
+        return client in _CLAUDE
+    return client in _RESPONSES or not kind.endswith("_call")
+
+
+def _portable(block: Block, client: str) -> Block | None:
+    """Return what any provider can take of a reply's block, or None if that is nothing."""
+    fields = unwrap(block)
+    kind = str(fields.get("type"))
+    if kind in CALL_BLOCKS:  # `tool_calls` has it too.
+        return block if kind == "tool_use" and _can_send(block, client) else None
+    if is_media(fields):  # Most providers take no media from the assistant.
+        return media_note(fields)
+    key = {"refusal": "refusal", "compaction": "content"}.get(kind, "text")
+    text = fields.get(key)
+    if is_thinking(block) or not isinstance(text, str) or not text:
+        return None
+    return {"type": "text", "text": text, **{k: fields[k] for k in _CACHE_MARKS if k in fields}}
+
+
+def _as_claude_thinking(block: Block) -> Block | None:
+    """Return signed thinking in the form that both Claude clients read, or None if it has none."""
+    fields = unwrap(block)
+    inner = fields.get("reasoning_content") or {}
+    signature = fields.get("signature") or {**inner, **fields.get("extras", {})}.get("signature")
+    text = fields.get("thinking") or fields.get("reasoning") or inner.get("text") or ""
+    return {"type": "thinking", "thinking": text, "signature": signature} if signature else None
+
+
+def _convert_block(block: Block, client: str) -> list[Block]:
+    fields = unwrap(block)
+    if fields.get("type") == "text" and client == "mistral":  # It refuses any other key.
+        return [{"type": "text", "text": fields.get("text", "")}]
+    if _can_send(block, client):
+        return [block]
+    if "cachePoint" in fields:
+        return []
+    if is_media(fields):
+        return [_standard_media(fields)]
+    text = fields.get("text")
+    if not isinstance(text, str):
+        text = json.dumps(fields.get("json", fields), ensure_ascii=False, default=str)
+    return [{"type": "text", "text": text}]
+
+
+def _standard_media(block: dict[str, Any]) -> Block:
+    """Rewrite one provider's media block in LangChain's standard form, which clients convert."""
+    if block.get("type") == "input_image" and "image_url" in block:
+        return {"type": "image_url", "image_url": {"url": block["image_url"]}}
+    if block.get("type") == "media" and "data" in block:
+        data = block["data"]
+        encoded = base64.b64encode(data).decode() if isinstance(data, bytes) else data
+        return {"type": media_kind(block), "base64": encoded, "mime_type": block.get("mime_type")}
+    if block.get("type") == "input_file":
+        block = {"type": "file", "file": {k: v for k, v in block.items() if k != "type"}}
+    standard = dict(HumanMessage([block]).content_blocks[0])
+    return standard if is_media(standard) else media_note(block)
