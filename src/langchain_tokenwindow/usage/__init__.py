@@ -1,8 +1,17 @@
-"""Meters every model call: its tokens, its cost and whose it was."""
+"""Records the tokens and cost of model calls, and draws them."""
 
 from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from langchain_tokenwindow.usage.ledger import UsageReport
+from langchain_tokenwindow.usage.picture import Timeline, timeline
 from langchain_tokenwindow.usage.prices import Price
 from langchain_tokenwindow.usage.records import CallUsage, Usage
 
-__all__ = ["CallUsage", "Price", "TokenUsageCallbackHandler", "Usage", "UsageReport"]
+__all__ = [
+    "CallUsage",
+    "Price",
+    "Timeline",
+    "TokenUsageCallbackHandler",
+    "Usage",
+    "UsageReport",
+    "timeline",
+]

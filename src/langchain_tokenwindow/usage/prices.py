@@ -8,7 +8,7 @@ from datetime import datetime
 from decimal import Decimal, InvalidOperation, localcontext
 from functools import lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langchain_tokenwindow.usage.records import EXACT
 from langchain_tokenwindow.usage.target import Target
@@ -23,11 +23,44 @@ _DATE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
 _WRAPPING = re.compile(r"^.*/|^(openai|azure\w*|anthropic|google\w*|ollama):|:latest$")
 # Whoever serves one of these makers' models is reselling it. Open weights cost what the host asks.
 _CLOSED = re.compile(r"gpt-(?!oss)|chatgpt|o\d|ft:|claude|gemini|grok")
+# What Anthropic adds to every token's price for `inference_geo="us"`. The price list lacks it.
+_US_SURCHARGE = Decimal("0.1")
+
+
+class Terms(NamedTuple):
+    """What a call's price depends on, beside its model and its tokens."""
+
+    when: datetime
+    service_tier: str | None = None
+    fast: bool = False
+    us_only: bool = False
+    web_searches: int = 0
+
+
+class Cost(NamedTuple):
+    """US dollars, and whether a charge is known to be missing from them."""
+
+    dollars: Decimal
+    lower_bound: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Price:
-    """US dollars per million tokens. Cache reads and writes cost `input` unless given."""
+    """Your own price for a model, in US dollars per million tokens.
+
+    Args:
+        input: The rate for the prompt. Each rate is a `Decimal`, a number or its text.
+        output: The rate for the reply, reasoning included.
+        cached_input: The rate for tokens read from the provider's cache; `input` by default.
+        cache_write: The rate for tokens written to it; `input` by default.
+
+    Raises:
+        ValueError: If a rate is negative or not a number.
+
+    Example:
+        >>> Price(input="2.75", output=11).cached_input
+        Decimal('2.75')
+    """
 
     input: Rate
     output: Rate
@@ -42,6 +75,7 @@ class Price:
             object.__setattr__(self, name, _as_rate(name, rate))
 
     def cost(self, tokens: Tokens) -> Decimal:
+        """What these tokens cost at this price, in US dollars."""
         fresh = tokens.input - tokens.cache_read - tokens.cache_write
         counts = (fresh, tokens.output, tokens.cache_read, tokens.cache_write)
         rates = (self.input, self.output, self.cached_input, self.cache_write)
@@ -51,6 +85,8 @@ class Price:
 
 
 class PriceList:
+    """The user's own prices by model or deployment, in front of the published ones."""
+
     def __init__(self, own: Mapping[str, Price | Mapping[str, Any]]) -> None:
         given = {name.lower(): _as_price(name, price) for name, price in own.items()}
         # A price as it was spelt outranks another's that only comes to the same once shortened.
@@ -58,19 +94,17 @@ class PriceList:
         for spellings in zip(*map(_spellings, given), strict=True):
             self._own = dict(zip(spellings, given.values(), strict=True)) | self._own
 
-    def cost(
-        self, tokens: Tokens, model: str, target: Target, tier: str | None, when: datetime
-    ) -> Decimal | None:
-        """`None` if the model has no known price."""
+    def cost(self, tokens: Tokens, model: str, target: Target, terms: Terms) -> Cost | None:
+        """What the tokens cost, or `None` if the model has no known price."""
         if not tokens.input and not tokens.output:
-            return Decimal(0)
+            return Cost(Decimal(0))
         tokens = _consistent(tokens)
         if self._own:
             names = filter(None, (target.deployment, model, target.requested))
             for name in chain.from_iterable(map(_spellings, names)):
                 if price := self._own.get(name):
-                    return price.cost(tokens)
-        return _list_cost(tokens, model, target, tier, when)
+                    return Cost(price.cost(tokens), lower_bound=terms.web_searches > 0)
+        return _list_cost(tokens, model, target, terms)
 
 
 def _spellings(name: str) -> tuple[str, str, str]:
@@ -110,9 +144,7 @@ def _consistent(tokens: Tokens) -> Tokens:
     )
 
 
-def _list_cost(
-    tokens: Tokens, model: str, target: Target, tier: str | None, when: datetime
-) -> Decimal | None:
+def _list_cost(tokens: Tokens, model: str, target: Target, terms: Terms) -> Cost | None:
     from genai_prices import Usage
     from genai_prices.data_snapshot import get_snapshot
 
@@ -127,6 +159,7 @@ def _list_cost(
         "input_audio_tokens": tokens.audio_input,
         "output_audio_tokens": tokens.audio_output,
         "output_reasoning_tokens": tokens.reasoning,
+        "web_searches": terms.web_searches,
     }
     usage = Usage(
         input_tokens=tokens.input,
@@ -138,14 +171,21 @@ def _list_cost(
         cached = tokens.cache_read + tokens.cache_write
         usage.cache_audio_read_tokens = max(0, tokens.audio_input + cached - tokens.input)
         usage.cache_audio_write_tokens = 0
+    context = {"service_tier": terms.service_tier} if terms.service_tier else {}
+    if terms.fast:
+        context["speed"] = "fast"
     price = info.calc_price(
-        usage,
-        provider,
-        genai_request_timestamp=when,
-        price_context={"service_tier": tier} if tier else None,
+        usage, provider, genai_request_timestamp=terms.when, price_context=context
     )
     # The list has entries without a price, which come out as zero.
-    return price.total_price if price.total_price or info.id.endswith(":free") else None
+    if not price.total_price and not info.id.endswith(":free"):
+        return None
+    dollars = price.total_price
+    if terms.us_only:
+        with localcontext(EXACT):
+            dollars += (price.input_price + price.output_price) * _US_SURCHARGE
+    no_fast_rate = terms.fast and not any("speed" in v.when for v in info.price_variants or ())
+    return Cost(dollars, lower_bound=no_fast_rate)
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -14,6 +13,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generati
 from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from langchain_tokenwindow.usage import failures
+from langchain_tokenwindow.usage.billing import Request, bill, block_types, service_tier
 from langchain_tokenwindow.usage.estimate import Estimator
 from langchain_tokenwindow.usage.prices import PriceList
 from langchain_tokenwindow.usage.records import CallUsage, Status
@@ -61,6 +61,7 @@ class Run:
         self._source = _NOTHING
         self._prices = prices
         self._prompt = prompt
+        self._request = Request(settings, self.params, prompt)
         self._batched = batch_size > 1
         self._responses_api = settings.get("use_responses_api")
         self._live: tuple[Estimator, int] | None = None
@@ -89,6 +90,7 @@ class Run:
         metadata.update((first and first.generation_info) or ())
         metadata.update(message.response_metadata if message else ())
         self.stream.metadata = metadata | self.stream.metadata
+        self.stream.block_types |= block_types(message and message.content)
         # Every choice carries the usage of the whole call.
         usage = message.usage_metadata if isinstance(message, AIMessage) else None
         if message and usage and usage.get("total_cost") == 0 and not self._wrote(message):
@@ -201,11 +203,6 @@ class Run:
         self.answered = self.target.answered(self.stream.metadata) or self.answered
         return self.target.model(self.answered)
 
-    def _service_tier(self) -> str | None:
-        """The tier that served the call, which need not be the one that was asked for."""
-        tier = self.stream.metadata.get("service_tier") or self.params.get("service_tier")
-        return tier if isinstance(tier, str) and tier != "auto" else None
-
     def _record(
         self,
         status: Status,
@@ -215,24 +212,33 @@ class Run:
         estimated: bool = False,
         lower_bound: bool = False,
     ) -> CallUsage:
-        model, tier = self._model(), self._service_tier()
-        cost = self._prices.cost(tokens, model, self.target, tier, self.started)
+        model, metadata = self._model(), self.stream.metadata
+        usage = bill(
+            self._prices,
+            self.target,
+            model,
+            tokens,
+            metadata=metadata,
+            blocks=self.stream.block_types,
+            request=self._request,
+            when=self.started,
+        )
         return CallUsage(
-            input_tokens=tokens.input,
-            output_tokens=tokens.output,
-            cached_input_tokens=tokens.cache_read,
-            cache_write_tokens=tokens.cache_write,
-            reasoning_tokens=tokens.reasoning,
-            known_cost=cost or Decimal(0),
-            unpriced_calls=int(cost is None),
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cached_input_tokens=usage.cached_input_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            known_cost=usage.known_cost,
+            unpriced_calls=usage.unpriced_calls,
             estimated=estimated,
-            lower_bound=lower_bound,
+            lower_bound=lower_bound or usage.lower_bound,
             run_id=self.id,
             model=model,
             status=status,
             started=self.started,
             summary=SUMMARY_TAG in self.tags,
-            service_tier=tier,
+            service_tier=service_tier(metadata, self._request),
             error=None if error is None else type(error).__name__,
             tags=self.tags,
             metadata=self.metadata,

@@ -10,6 +10,7 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.tool import tool_call_chunk
 
+from langchain_tokenwindow.usage.billing import block_types
 from langchain_tokenwindow.usage.tokens import Tokens, read, service_tier
 
 
@@ -28,6 +29,7 @@ class Stream:
         self.calls: list[tuple[str, list[str]]] = []
         self.refusal = ""
         self.reasoned = False
+        self.block_types: set[str] = set()
         self.metadata: dict[str, Any] = {}
         self.reported = Tokens()
         self.reports = 0
@@ -52,6 +54,7 @@ class Stream:
         if isinstance(content := message.content, str):
             self._add(self.text, content)
         else:
+            self.block_types |= block_types(content)
             for block in content:
                 self._add_block(block)
         if extra := message.additional_kwargs:
@@ -78,6 +81,7 @@ class Stream:
                     self._add_call(event["index"], None, None, delta["args"])
             case "content-block-start":
                 block = event["content"]
+                self.block_types |= block_types([block])
                 self.reasoned |= block["type"] == "reasoning"
                 if block["type"] in ("tool_call_chunk", "tool_call"):
                     self._add_call(event["index"], block.get("id"), block.get("name"), None)

@@ -4,20 +4,25 @@ from collections.abc import Mapping
 from operator import add
 from typing import Any, NamedTuple
 
+MAX_COUNT = 10**12
+"""A larger figure is not a count of tokens, and is ignored."""
+
 
 class Tokens(NamedTuple):
-    """`input` and `output` include the other kinds, as `cache_write` does `cache_write_1h`."""
+    """`input` and `output` include the other kinds, as `cache_write` does its two lifetimes."""
 
     input: int = 0
     output: int = 0
     cache_read: int = 0
     cache_write: int = 0
     cache_write_1h: int = 0
+    cache_write_5m: int = 0
     audio_input: int = 0
     audio_output: int = 0
     reasoning: int = 0
 
     def plus(self, other: "Tokens") -> "Tokens":
+        """The sum, kind by kind."""
         return Tokens._make(map(add, self, other))
 
     def latest(self, other: "Tokens") -> "Tokens":
@@ -39,22 +44,50 @@ def read(usage: Mapping[str, Any]) -> Tokens:
     if not inputs and not outputs:
         return Tokens(sent, received)
     # For Anthropic, `cache_creation` is zero whenever the writes are split by lifetime.
-    hourly = _count(inputs, "ephemeral_1h_input_tokens")
-    split = hourly + _count(inputs, "ephemeral_5m_input_tokens")
+    hourly, brief = (_count(inputs, f"ephemeral_{ttl}_input_tokens") for ttl in ("1h", "5m"))
     return Tokens(
         sent,
         received,
         _count(inputs, *_CACHE_READ),
-        max(_count(inputs, *_CACHE_WRITE), split),
+        max(_count(inputs, *_CACHE_WRITE), hourly + brief),
         hourly,
+        brief,
         _count(inputs, "audio", "audio_tokens"),
         _count(outputs, "audio", "audio_tokens"),
         _count(outputs, *_REASONING),
     )
 
 
+def read_anthropic(usage: Mapping[str, Any]) -> Tokens:
+    """Read Anthropic's own form, whose `input_tokens` leaves out cache reads and writes."""
+    cache_read = _count(usage, "cache_read_input_tokens")
+    cache_write = _count(usage, "cache_creation_input_tokens")
+    lifetimes = _details(usage, "cache_creation")
+    return Tokens(
+        _count(usage, "input_tokens") + cache_read + cache_write,
+        _count(usage, "output_tokens"),
+        cache_read,
+        cache_write,
+        _count(lifetimes, "ephemeral_1h_input_tokens"),
+        _count(lifetimes, "ephemeral_5m_input_tokens"),
+    )
+
+
+def as_count(value: object) -> int:
+    """A reported figure as a whole number, or 0 if it cannot be a count."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= MAX_COUNT:
+        return int(value)
+    return 0
+
+
+def as_mapping(value: object) -> Mapping[str, Any]:
+    """A reported object, or an empty one if something else stands in its place."""
+    return value if isinstance(value, Mapping) else {}
+
+
 def service_tier(usage: Mapping[str, Any]) -> str | None:
-    details = usage.get("input_token_details") or ()
+    """The OpenAI service tier that a `usage_metadata` names, if any."""
+    details = as_mapping(usage.get("input_token_details"))
     return next((tier for tier in _TIERS if tier in details), None)
 
 
@@ -72,13 +105,13 @@ _CACHE_READ, _CACHE_WRITE, _REASONING = (
 
 def _count(values: Mapping[str, Any], *names: str) -> int:
     for name in names:
-        if (value := values.get(name)) and isinstance(value, int | float) and value > 0:
-            return int(value)
+        if (value := values.get(name)) and (count := as_count(value)):
+            return count
     return 0
 
 
 def _details(usage: Mapping[str, Any], *names: str) -> Mapping[str, Any]:
     for name in names:
         if details := usage.get(name):
-            return details if isinstance(details, Mapping) else {}
+            return as_mapping(details)
     return {}

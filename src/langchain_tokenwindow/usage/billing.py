@@ -1,0 +1,180 @@
+"""Prices one call from all that its reply and its request say.
+
+LangChain's `usage_metadata` has the main counts only. Anthropic's own usage, which a reply carries
+unless it was streamed, adds the speed, the region and the work done beside the reply. Where a
+charge is known to exist and its size was dropped, the cost is marked as a lower bound.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from datetime import datetime
+from decimal import Decimal
+from functools import cached_property, reduce
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.usage.prices import PriceList, Terms
+from langchain_tokenwindow.usage.records import EXACT, Usage
+from langchain_tokenwindow.usage.target import Target
+from langchain_tokenwindow.usage.tokens import Tokens, as_count, as_mapping, read_anthropic
+
+# Blocks that show work which is billed apart from the reply's tokens, or at a higher rate.
+_HOSTED_TOOLS = {"server_tool_use", "server_tool_call", "server_tool_call_chunk"} | {
+    f"{tool}_call" for tool in ("web_search", "file_search", "code_interpreter", "image_generation")
+}
+_PICTURES = {"image", "image_url"}
+
+
+class Request:
+    """The settings and the prompt of a call, as far as they bear on its price."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        params: Mapping[str, Any],
+        prompt: Sequence[BaseMessage] | str,
+    ) -> None:
+        self._settings = settings
+        self.params = params
+        self.prompt = prompt
+
+    def option(self, name: str) -> object:
+        """An option's value, from the call's arguments or else from the model's settings."""
+        params = self.params
+        for options in params, params.get("extra_body"), params.get("model_kwargs"), self._settings:
+            if options and (value := as_mapping(options).get(name)):
+                return value
+        return None
+
+    @cached_property
+    def caches_for_an_hour(self) -> bool:
+        """Whether any cache mark asks for the one-hour lifetime, which costs more to write."""
+        return any(part.get("ttl") == "1h" for part in self._parts())
+
+    @cached_property
+    def has_audio(self) -> bool:
+        """Whether the prompt holds sound."""
+        kinds = (part.get(key) for part in self._parts() for key in ("type", "mime_type"))
+        return any(isinstance(k, str) and k.startswith(("audio", "input_audio")) for k in kinds)
+
+    def _parts(self) -> Iterator[Mapping[str, Any]]:
+        """Every dict in the arguments and in the prompt's content, at any depth."""
+        pending: list[object] = [self.params]
+        if not isinstance(self.prompt, str):
+            pending += [message.content for message in self.prompt]
+        while pending:
+            if isinstance(value := pending.pop(), dict):
+                yield value
+                pending += value.values()
+            elif isinstance(value, list):
+                pending += value
+
+
+def block_types(content: object) -> set[str]:
+    """The types of the blocks in a message's content, without LangChain's version 1 wrapping."""
+    blocks = map(as_mapping, content) if isinstance(content, list) else ()
+    return {
+        str(as_mapping(block.get("value")).get("type") or block.get("type")) for block in blocks
+    }
+
+
+def bill(
+    prices: PriceList,
+    target: Target,
+    model: str,
+    tokens: Tokens,
+    *,
+    metadata: Mapping[str, Any],
+    blocks: Set[str],
+    request: Request | None,
+    when: datetime,
+) -> Usage:
+    """The tokens and cost of one call.
+
+    Args:
+        prices: The prices to apply.
+        target: Where the call went.
+        model: The model that answered.
+        tokens: The tokens of the prompt and the reply.
+        metadata: The reply's `response_metadata`.
+        blocks: The types of the reply's content blocks.
+        request: What was asked for, or `None` if only the reply is known.
+        when: When the call was made, since prices change.
+    """
+    if not tokens.input and not tokens.output:
+        return Usage(calls=1)
+    raw = as_mapping(metadata.get("usage"))
+    terms = Terms(
+        when,
+        service_tier(metadata, request),
+        fast=_served(raw, request, "speed") == "fast",
+        us_only=_served(raw, request, "inference_geo") == "us",
+    )
+    searches = as_count(as_mapping(raw.get("server_tool_use")).get("web_search_requests"))
+    costs = [prices.cost(tokens, model, target, terms._replace(web_searches=searches))]
+    incomplete = _has_unreported_work(metadata, blocks) or _has_unreported_rate(
+        tokens, model, blocks, request
+    )
+    # Anthropic leaves compactions and an advisor model's work out of the top-level counts.
+    for step in _iterations(raw):
+        if step.get("type") in ("compaction", "advisor_message"):
+            extra = read_anthropic(step)
+            tokens = tokens.plus(extra)
+            if step["type"] == "compaction":
+                costs.append(prices.cost(extra, model, target, terms))
+            else:
+                advisor, host = str(step.get("model")), Target(target.provider, target.url)
+                costs.append(prices.cost(extra, advisor, host, terms._replace(fast=False)))
+    known = [cost for cost in costs if cost is not None]
+    return Usage(
+        calls=1,
+        input_tokens=tokens.input,
+        output_tokens=tokens.output,
+        cached_input_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+        reasoning_tokens=tokens.reasoning,
+        known_cost=reduce(EXACT.add, (cost.dollars for cost in known), Decimal(0)),
+        unpriced_calls=int(len(known) < len(costs)),
+        lower_bound=incomplete or any(cost.lower_bound for cost in known),
+    )
+
+
+def service_tier(metadata: Mapping[str, Any], request: Request | None) -> str | None:
+    """The tier that served the call, which need not be the one that was asked for."""
+    tier = _served(metadata, request, "service_tier")
+    return tier if isinstance(tier, str) and tier != "auto" else None
+
+
+def _served(reported: Mapping[str, Any], request: Request | None, name: str) -> object:
+    """How the provider says that it ran the call, or else how it was asked to."""
+    return reported.get(name) or (request and request.option(name))
+
+
+def _iterations(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    steps = raw.get("iterations")
+    return list(map(as_mapping, steps)) if isinstance(steps, list) else []
+
+
+def _has_unreported_work(metadata: Mapping[str, Any], blocks: Set[str]) -> bool:
+    """Whether the reply shows billed work for which the usage has no figures."""
+    raw = as_mapping(metadata.get("usage"))
+    steps = [step.get("type") for step in _iterations(raw)]
+    if "fallback_message" in steps or ("compaction" in blocks and "compaction" not in steps):
+        return True
+    if as_mapping(metadata.get("grounding_metadata")).get("web_search_queries"):
+        return True
+    itemised = raw.get("server_tool_use") or "advisor_message" in steps
+    return not itemised and not _HOSTED_TOOLS.isdisjoint(blocks)
+
+
+def _has_unreported_rate(
+    tokens: Tokens, model: str, blocks: Set[str], request: Request | None
+) -> bool:
+    """Whether some of the tokens may have a higher rate, and the usage does not say how many."""
+    if not _PICTURES.isdisjoint(blocks):
+        return True
+    if tokens.cache_write > tokens.cache_write_1h + tokens.cache_write_5m:
+        return request.caches_for_an_hour if request else "claude" in model.lower()
+    return bool(
+        request and "gemini" in model.lower() and not tokens.audio_input and request.has_audio
+    )

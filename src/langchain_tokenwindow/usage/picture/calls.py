@@ -1,0 +1,179 @@
+"""Reads a conversation's calls from its replies.
+
+Messages may have come through a client, so every field is checked before it is used.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.usage.billing import bill, block_types
+from langchain_tokenwindow.usage.prices import PriceList
+from langchain_tokenwindow.usage.records import Usage
+from langchain_tokenwindow.usage.target import Target
+from langchain_tokenwindow.usage.tokens import Tokens, as_count, as_mapping, read
+from langchain_tokenwindow.window.bar import COLOURS
+
+OTHER = "other"
+"""The part for tokens that no receipt accounts for."""
+
+_LAST_SECOND = 253_402_300_799  # Of the year 9999, where `datetime` ends.
+_EXCERPT = 80
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call:
+    """One model call, as its reply tells it. A figure that is not known is 0."""
+
+    number: int
+    """From 1."""
+    about: str
+    """The start of the question that it answers, or the tools whose results it follows."""
+    model: str
+    time: datetime | None
+    parts: Mapping[str, int]
+    tokens: int
+    """The sum of `parts`."""
+    budget: int
+    exact: bool
+    cut: bool
+    """The window moved the start of the history that it keeps."""
+    dropped: int
+    clipped: int
+    recalled: int
+    usage: Usage
+    so_far: Usage
+    """The usage of this call and all before it."""
+
+
+def read_calls(source: object, prices: PriceList) -> list[Call]:
+    """A `Call` for each reply that has a receipt or usage. Raises `TypeError` on other input."""
+    calls: list[Call] = []
+    so_far, about, kept_from = Usage(), "", None
+    for message in map(_fields, _messages(source)):
+        metadata = as_mapping(message.get("response_metadata"))
+        receipt = as_mapping(metadata.get("tokenwindow"))
+        if message.get("role", message.get("type")) in ("human", "user", "HumanMessageChunk"):
+            about = _excerpt(message.get("content"))
+            continue
+        reported = read(as_mapping(message.get("usage_metadata")))
+        if parts := _parts(receipt, reported.input):
+            seconds = as_count(receipt.get("time"))
+            time = datetime.fromtimestamp(seconds, UTC) if 0 < seconds <= _LAST_SECOND else None
+            tokens = sum(parts.values())
+            model, usage = _usage(message, reported, tokens, time, prices)
+            so_far += usage
+            before = kept_from
+            if isinstance(receipt.get("cut"), int):
+                kept_from = receipt["cut"]
+            calls.append(
+                Call(
+                    number=len(calls) + 1,
+                    about=about,
+                    model=model,
+                    time=time,
+                    parts=parts,
+                    tokens=tokens,
+                    budget=as_count(receipt.get("budget")),
+                    exact=receipt.get("exact") is not False,
+                    cut=before not in (None, kept_from),
+                    dropped=as_count(receipt.get("dropped")),
+                    clipped=as_count(receipt.get("clipped")),
+                    recalled=as_count(receipt.get("recalled")),
+                    usage=usage,
+                    so_far=so_far,
+                )
+            )
+        if names := _tool_names(message):
+            about = _excerpt(f"↳ {', '.join(names)}")
+    return calls
+
+
+def _messages(source: object) -> Iterable[object]:
+    """The messages in a list, an agent's state or result, a `Page` or a chat history."""
+    if isinstance(source, BaseMessage):
+        return [source]
+    # LangGraph keeps the state of a snapshot in `values`, and that of a result in `value`.
+    for holder in (source, getattr(source, "values", None), getattr(source, "value", None)):
+        if isinstance(holder, Mapping) and "messages" in holder:
+            return _messages(holder["messages"])
+        if (messages := getattr(holder, "messages", None)) is not None:
+            return _messages(messages)
+    if isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping):
+        return source
+    raise TypeError(
+        "timeline() takes a list of messages, an agent's state, a Page or a chat history; "
+        f"got {type(source).__name__}."
+    )
+
+
+def _fields(message: object) -> Mapping[str, Any]:
+    """A message's fields. LangChain's own conversion drops a dict's usage, and raises on junk."""
+    match message:
+        case BaseMessage():
+            return vars(message)
+        case {"type": _, "data": {**fields}} | {"lc": _, "kwargs": {**fields}}:
+            return as_mapping(fields)
+        case str():
+            return {"role": "user", "content": message}
+        case (role, content):
+            return {"role": role, "content": content}
+    return as_mapping(message)
+
+
+def _parts(receipt: Mapping[str, Any], billed: int) -> dict[str, int]:
+    """The request's tokens by part. Without a receipt, all that was billed is one part."""
+    given = as_mapping(receipt.get("parts"))
+    parts = {name: tokens for name in COLOURS if (tokens := as_count(given.get(name)))}
+    known, total = sum(parts.values()), as_count(receipt.get("tokens"))
+    if known > total:
+        return {OTHER: total or billed} if total or billed else {}
+    if rest := (total or billed) - known:
+        parts[OTHER] = rest
+    return parts
+
+
+def _usage(
+    reply: Mapping[str, Any],
+    reported: Tokens,
+    counted: int,
+    time: datetime | None,
+    prices: PriceList,
+) -> tuple[str, Usage]:
+    """The model that a reply names, and what the call was billed."""
+    metadata = as_mapping(reply.get("response_metadata"))
+    provider = metadata.get("model_provider")
+    target = Target(provider if isinstance(provider, str) else None)
+    model = target.model(target.answered(metadata))
+    if as_mapping(reply.get("usage_metadata")).get("total_cost") == 0:
+        return model, Usage(calls=1)  # LangChain's own cache answered.
+    usage = bill(
+        prices,
+        target,
+        model,
+        reported._replace(input=reported.input or counted),
+        metadata=metadata,
+        blocks=block_types(reply.get("content")),
+        request=None,
+        when=time or datetime.now(UTC),
+    )
+    return model, usage if reported.input else replace(usage, estimated=True, lower_bound=True)
+
+
+def _tool_names(message: Mapping[str, Any]) -> list[str]:
+    requested = message.get("tool_calls")
+    calls = map(as_mapping, requested) if isinstance(requested, list) else ()
+    names = (as_mapping(call.get("function", call)).get("name") for call in calls)
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def _excerpt(content: object) -> str:
+    """The start of a message's first text, on one line."""
+    blocks = content if isinstance(content, list) else [content]
+    texts = (as_mapping(block).get("text", block) for block in blocks)
+    text = next((text for text in texts if isinstance(text, str)), "")
+    line = " ".join(text[: 4 * _EXCERPT].split())
+    return line if len(line) <= _EXCERPT else f"{line[: _EXCERPT - 1]}…"

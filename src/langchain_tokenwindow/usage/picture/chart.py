@@ -1,0 +1,258 @@
+"""Draws the calls as SVG: the headline figures, then a panel each for tokens, cache and cost.
+
+Text and lines take the surrounding text's colour, so one drawing suits light and dark pages.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from itertools import groupby
+from math import ceil, floor, log10
+
+from langchain_tokenwindow.usage.picture import labels
+from langchain_tokenwindow.usage.picture.calls import OTHER, Call
+from langchain_tokenwindow.window.bar import COLOURS, FONT, OTHER_COLOUR
+
+WIDTH = 880
+THEME = (
+    ":root{color-scheme:light dark;color:#1f2328;--paper:#fff}"
+    "@media(prefers-color-scheme:dark){:root{color:#e6edf3;--paper:#0d1117}}"
+)
+"""The colours of a saved file. In a notebook the picture takes the notebook's."""
+
+_MARGIN, _LEFT, _RIGHT = 20, 72, WIDTH - 20
+_MAX_COLUMNS = 400  # Two pixels each. Past that, a column stands for several calls.
+_MAX_BARS = 100  # Past that, gaps between the columns would only flicker.
+_MAX_BAR_WIDTH = 84
+_COLOURS = {**COLOURS, OTHER: OTHER_COLOUR}
+_CUT, _CACHE, _COST = "#e5534b", "#2fa8b8", "#c99a2e"
+_MUTED = 'opacity=".68"'
+
+
+def document(calls: Sequence[Call], title: str) -> str:
+    """An SVG file. It has its own background, so it reads even on a page of the other theme."""
+    backdrop = (
+        f"<style>{THEME}</style>"
+        '<rect x=".5" y=".5" width="99.9%" height="99.8%" rx="8" fill="#fff" '
+        'style="fill:var(--paper,#fff)" stroke="currentColor" stroke-opacity=".16"/>'
+    )
+    drawing = _Chart(calls, title)
+    return drawing.svg(backdrop, "") + "\n"
+
+
+def element(calls: Sequence[Call], title: str) -> str:
+    """An `svg` element for a page, in which each column has a tooltip."""
+    drawing = _Chart(calls, title)
+    return drawing.svg("", "".join(drawing.tooltips()))
+
+
+class _Chart:
+    """Lays the drawing out from the top down. `_y` is the bottom of what is drawn so far."""
+
+    def __init__(self, calls: Sequence[Call], title: str) -> None:
+        self._calls, self._title = calls, title
+        self._size = ceil(len(calls) / _MAX_COLUMNS) or 1
+        self._columns = [calls[at : at + self._size] for at in range(0, len(calls), self._size)]
+        # A column shows its largest request, so that no peak is hidden.
+        self._largest = [max(column, key=lambda call: call.tokens) for column in self._columns]
+        self._step = (_RIGHT - _LEFT) / (len(self._columns) or 1)
+        gap = max(self._step * 0.1, (self._step - _MAX_BAR_WIDTH) / 2)
+        self._gap = gap if len(self._columns) <= _MAX_BARS else 0
+        self._y = 32.0
+        self._shapes = [_text(_MARGIN, self._y, title, 'font-size="16" font-weight="600"')]
+        if not calls:
+            self._y += 26
+            self._shapes.append(_text(_MARGIN, self._y, "No reply has a receipt or usage.", _MUTED))
+            return
+        self._headline()
+        self._top = self._y + 40
+        self._tokens()
+        if calls[-1].so_far.cached_input_tokens:
+            self._cache()
+        if calls[-1].so_far.known_cost:
+            self._cost()
+        self._bottom = self._y
+        self._call_numbers()
+
+    def svg(self, below: str, above: str) -> str:
+        """The drawing, between two other layers."""
+        height = round(self._y + _MARGIN)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
+            f'width="{WIDTH}" height="{height}" role="img" '
+            f'aria-label="{labels.escape(self._title)}: tokens and cost of each model call" '
+            f'font-family="{FONT}" font-size="12" fill="currentColor">'
+            f"{below}{''.join(self._shapes)}{above}</svg>"
+        )
+
+    def tooltips(self) -> Iterator[str]:
+        """An invisible strip over each column, whose title the browser shows on hover."""
+        for at, (column, call) in enumerate(zip(self._columns, self._largest, strict=True)):
+            yield (
+                f'<rect class="tw-column" x="{self._x(at):.1f}" y="{self._top:.0f}" opacity="0" '
+                f'width="{self._step:.1f}" height="{self._bottom - self._top:.0f}">'
+                f"<title>{labels.escape(_describe(column, call))}</title></rect>"
+            )
+
+    def _headline(self) -> None:
+        calls, total = self._calls, self._calls[-1].so_far
+        models = list(dict.fromkeys(call.model[:40] for call in calls if call.model != "unknown"))
+        named = ", ".join(models[:2]) + (f" and {len(models) - 2} more" if models[2:] else "")
+        self._shapes.append(_text(_RIGHT, self._y, named, f'text-anchor="end" {_MUTED}'))
+        peak, cuts = max(calls, key=lambda call: call.tokens), sum(call.cut for call in calls)
+        share = f", {peak.tokens / peak.budget:.0%} of budget" if peak.budget else ""
+        cached = min(1, total.cached_input_tokens / (total.input_tokens or 1))
+        figures = (
+            (f"{len(calls):,}", "call" if len(calls) == 1 else "calls", 0),
+            (f"{cuts:,}", "cut" if cuts == 1 else "cuts", 120),
+            (f"{peak.tokens:,}", f"tokens at the peak{share}", 240),
+            (f"{cached:.0%}", "of input read from cache", 490),
+            (labels.cost(total), "total cost", 690),
+        )
+        self._y += 56
+        for value, label, x in figures:
+            style = 'font-size="22" font-weight="600"'
+            self._shapes.append(_text(_MARGIN + x, self._y - 18, value, style))
+            self._shapes.append(_text(_MARGIN + x, self._y, label, _MUTED))
+
+    def _tokens(self) -> None:
+        peak = max(call.tokens for call in self._largest)
+        # A budget far above every request would flatten them all, so it is only named.
+        budgets = [call.budget if call.budget <= 4 * peak else 0 for call in self._largest]
+        top = max(peak, *budgets)
+        heading_y = self._y + 36
+        y_of = self._panel("Tokens in each request", 230, top * 1.04, labels.short)
+        names = [name for name in _COLOURS if any(name in call.parts for call in self._largest)]
+        base = [0] * len(self._largest)
+        for name in names:
+            pairs = zip(base, self._largest, strict=True)
+            stacked = [low + call.parts.get(name, 0) for low, call in pairs]
+            self._band([*map(y_of, base)], [*map(y_of, stacked)], _COLOURS[name])
+            base = stacked
+        self._budget_line(budgets, y_of)
+        self._cut_marks(y_of(top * 1.04))
+        if budget := next((call.budget for call in reversed(self._largest) if call.budget), 0):
+            note = f"budget {budget:,}" + (
+                " (dashed)" if budget in budgets else ", above the chart"
+            )
+            self._shapes.append(_text(_RIGHT, heading_y, note, 'text-anchor="end"'))
+        self._legend(names)
+
+    def _budget_line(self, budgets: Sequence[int], y_of: Callable[[float], float]) -> None:
+        path, at = "", 0
+        for budget, run in groupby(budgets):
+            start, at = at, at + len(list(run))
+            if budget:
+                path += f"M{self._x(start):.1f} {y_of(budget):.1f}H{self._x(at):.1f}"
+        self._shapes.append(f'<path d="{path}" stroke="currentColor" stroke-dasharray="5 4"/>')
+
+    def _cut_marks(self, y: float) -> None:
+        """A triangle above each call that follows a cut; narrower where they would touch."""
+        cuts = [at for at, column in enumerate(self._columns) if any(call.cut for call in column)]
+        half = max(0.8, min(4.5, (_RIGHT - _LEFT) / (len(cuts) or 1) / 3))
+        path = "".join(
+            f"M{self._x(at + 0.5):.1f} {y:.1f}l{-half:.1f} -7h{2 * half:.1f}z" for at in cuts
+        )
+        self._shapes.append(f'<path d="{path}" fill="{_CUT}"/>')
+
+    def _legend(self, names: Sequence[str]) -> None:
+        keys = [("■", _COLOURS[name], name) for name in names]
+        if any(call.cut for call in self._calls):
+            keys.append(("▼", _CUT, "cut"))
+        # One line of text, since SVG cannot place a shape after words of unknown width.
+        spans = "".join(
+            f'<tspan dx="{12 if at else 0}" fill="{colour}">{mark}</tspan> {name}'
+            for at, (mark, colour, name) in enumerate(keys)
+        )
+        self._y += 22
+        self._shapes.append(f'<text x="{_LEFT}" y="{self._y:.0f}">{spans}</text>')
+
+    def _cache(self) -> None:
+        y_of = self._panel("Input read from the provider's cache", 44, 1, "{:.0%}".format, ticks=1)
+        shares = (
+            sum(call.usage.cached_input_tokens for call in column)
+            / (sum(call.usage.input_tokens for call in column) or 1)
+            for column in self._columns
+        )
+        self._band([y_of(0)] * len(self._columns), [y_of(min(1, s)) for s in shares], _CACHE)
+
+    def _cost(self) -> None:
+        costs = [float(column[-1].so_far.known_cost) for column in self._columns]
+        y_of = self._panel("Cost so far", 72, costs[-1], _dollar_tick, ticks=4)
+        points = (f"L{self._x(at + 1):.1f} {y_of(cost):.1f}" for at, cost in enumerate(costs))
+        line = f"M{_LEFT} {y_of(0):.1f}{''.join(points)}"
+        self._shapes.append(
+            f'<path d="{line}V{y_of(0):.1f}z" fill="{_COST}" opacity=".16"/>'
+            f'<path d="{line}" fill="none" stroke="{_COST}" stroke-width="2"/>'
+        )
+
+    def _call_numbers(self) -> None:
+        self._y += 18
+        every = max(1, round(_round_step(len(self._calls) / 12)))
+        self._shapes.append(_text(_LEFT - 24, self._y, "call", f'text-anchor="end" {_MUTED}'))
+        for number in sorted({1, *range(every, len(self._calls) + 1, every)}):
+            x = self._x((number - 0.5) / self._size)
+            self._shapes.append(_text(x, self._y, f"{number:,}", f'text-anchor="middle" {_MUTED}'))
+
+    def _panel(
+        self, heading: str, height: int, top: float, label: Callable[[float], str], ticks: int = 5
+    ) -> Callable[[float], float]:
+        """Draw a heading and a grid for values up to `top`. Returns the y of any value."""
+        self._shapes.append(_text(_MARGIN, self._y + 36, heading, 'font-weight="600"'))
+        self._y = bottom = self._y + 54 + height
+
+        def y_of(value: float) -> float:
+            return bottom - value / top * height
+
+        step = _round_step(top / ticks)
+        for value in (step * tick for tick in range(floor(top / step) + 1)):
+            self._shapes.append(
+                f'<path d="M{_LEFT} {y_of(value):.1f}H{_RIGHT}" stroke="currentColor" '
+                'opacity=".14"/>'
+                + _text(_LEFT - 8, y_of(value) + 4, label(value), f'text-anchor="end" {_MUTED}')
+            )
+        return y_of
+
+    def _band(self, lows: Sequence[float], highs: Sequence[float], colour: str) -> None:
+        """Fill each column between two heights, in one path so that no seams show."""
+        path = "".join(
+            f"M{self._x(at) + self._gap:.1f} {low:.1f}V{high:.1f}"
+            f"H{self._x(at + 1) - self._gap:.1f}V{low:.1f}z"
+            for at, (low, high) in enumerate(zip(lows, highs, strict=True))
+            if low != high
+        )
+        self._shapes.append(f'<path d="{path}" fill="{colour}"/>')
+
+    def _x(self, column: float) -> float:
+        return _LEFT + column * self._step
+
+
+def _describe(column: Sequence[Call], call: Call) -> str:
+    """The tooltip of a column, whose largest request is `call`."""
+    heading = f"Call {call.number:,}"
+    if len(column) > 1:
+        heading += f", the largest of {column[0].number:,} to {column[-1].number:,}"
+    budget = f" of {call.budget:,}" if call.budget else ""
+    lines = (
+        heading + (" (cut)" if any(other.cut for other in column) else ""),
+        call.about,
+        f"{'' if call.exact else 'about '}{call.tokens:,}{budget} tokens",
+        *(f"    {name} {tokens:,}" for name, tokens in call.parts.items()),
+        f"{call.usage.cached_input_tokens:,} read from cache",
+        f"{labels.cost(call.usage)}; {labels.cost(call.so_far)} so far",
+    )
+    return "\n".join(filter(None, lines))
+
+
+def _round_step(least: float) -> float:
+    """The smallest of 1, 2 or 5 times a power of ten that is at least `least`."""
+    power = 10.0 ** floor(log10(least))
+    return next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
+
+
+def _dollar_tick(value: float) -> str:
+    amount = Decimal(f"{value:.3g}")
+    return f"${amount:,.2f}" if value >= 0.01 else f"${amount:f}"
+
+
+def _text(x: float, y: float, text: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{labels.escape(text)}</text>'
