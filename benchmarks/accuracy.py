@@ -15,7 +15,7 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_openai import ChatOpenAI
 
 from benchmarks import data, recorded, vocabulary
-from langchain_tokenwindow.counting import Meter, TokenCounter
+from langchain_tokenwindow.counting import TokenCounter, margin
 
 FAMILIES = ("gpt-3", "gpt-4o", "gpt-4.", "gpt-4", "gpt-5", "o")
 LABELS = {"gpt-3": "gpt-3.5", "gpt-4.": "gpt-4.1, 4.5", "o": "o-series"}
@@ -83,8 +83,8 @@ def safety(rows):
     for row in rows:
         model, count, bill = counter(row["model"]), ours(row), recorded.prompt_bill(row)
         limit = model.limits.input_cap or model.limits.window
-        real.append(bill <= count + Meter.margin(limit, model.exact))
-        tight.append(bill <= count + Meter.margin(count, model.exact))
+        real.append(bill <= count + margin(limit, model.exact))
+        tight.append(bill <= count + margin(count, model.exact))
     table(
         ["Bill within count plus margin", "Calls", "Share"],
         [
@@ -97,7 +97,7 @@ def safety(rows):
 def claude():
     rows = data.rows("usage/anthropic.jsonl.xz")
     pairs = [(ours(row), row["total_input_tokens"]) for row in rows]
-    covered = share(bill <= count + Meter.margin(count, False) for count, bill in pairs)
+    covered = share(bill <= count + margin(count, False) for count, bill in pairs)
     excess = statistics.median(count / bill - 1 for count, bill in pairs)
     table(
         ["Claude, uncalibrated", "Calls", "Covered", "Median excess"],

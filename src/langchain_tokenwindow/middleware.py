@@ -9,7 +9,6 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import ensure_config
 
 try:
-    from langchain.agents.factory import _supports_provider_strategy
     from langchain.agents.middleware.types import (
         AgentMiddleware,
         AgentState,
@@ -30,6 +29,7 @@ except ImportError as error:
         "TokenWindowMiddleware needs the agents extra: pip install 'langchain-tokenwindow[agents]'"
     ) from error
 
+from langchain_tokenwindow import _compat
 from langchain_tokenwindow.bridge import offload
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request
@@ -102,7 +102,7 @@ def _bindings(request: ModelRequest[Any]) -> dict[str, Any]:
     options = {"tool_choice": request.tool_choice}
     if output is not None and not isinstance(output, ToolStrategy | ProviderStrategy):
         schema = output.schema if isinstance(output, AutoStrategy) else output
-        native = _supports_provider_strategy(model, tools=tools)
+        native = _compat.supports_provider_strategy(model, tools)
         output = ProviderStrategy(schema) if native else ToolStrategy(schema)
     if isinstance(output, ToolStrategy):
         tools += [OutputToolBinding.from_schema_spec(spec).tool for spec in output.schema_specs]

@@ -117,8 +117,8 @@ def test_results_nested_to_the_limit_of_the_json_parser():
 
 def test_a_tool_on_the_server_makes_the_settings_inexact():
     counter = TokenCounter("gpt-4o")
-    assert not counter.meter(tools=[{"type": "web_search"}]).exact
-    assert counter.meter(tools=[function()]).exact
+    assert not counter.for_call(None, {"tools": [{"type": "web_search"}]}).exact
+    assert counter.for_call(None, {"tools": [function()]}).exact
 
 
 def doubling(levels):

@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 
 from benchmarks import recorded
-from langchain_tokenwindow.counting import Meter, TokenCounter
+from langchain_tokenwindow.counting import TokenCounter, margin
 from tests.counting.samples import call, image_url, weather
 from tests.support import data
 from tests.support.chats import is_exact
@@ -57,7 +57,7 @@ def test_recorded_requests_are_exact_or_within_the_margin(api, least):
         model, bill = counter(row["model"]), recorded.prompt_bill(row)
         count = model.count_request(row["request"])
         hits.append(count == bill)
-        assert bill <= count + Meter.margin(model.limits.window, model.exact)
+        assert bill <= count + margin(model.limits.window, model.exact)
     assert sum(hits) / len(hits) >= least
 
 
@@ -73,7 +73,7 @@ def test_the_estimate_for_claude_covers_the_bill():
     covered = []
     for row in data.rows("usage/anthropic.jsonl.xz"):
         count = counter(row["model"]).count_request(row["request"])
-        covered.append(row["total_input_tokens"] <= count + Meter.margin(count, False))
+        covered.append(row["total_input_tokens"] <= count + margin(count, False))
     assert sum(covered) / len(covered) >= 0.98
 
 

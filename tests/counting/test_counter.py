@@ -81,12 +81,12 @@ def test_a_mutated_message_is_counted_afresh():
 def test_mutated_settings_are_read_afresh(server):
     tools, model = [function(x={"type": "string"})], server.openai()
     counter = TokenCounter(model.bind(tools=tools))
-    meter = counter.meter()
-    assert counter.meter(tools=copy.deepcopy(tools), stop=["x"]) is meter
+    meter = counter.for_call()
+    assert counter.for_call(None, {"tools": copy.deepcopy(tools), "stop": ["x"]}) is meter
     tools[0]["function"]["description"] = "Does a thing."
     model.max_tokens = 5
-    assert counter.meter().frame(None) > meter.frame(None)
-    assert counter.meter().max_output == 5
+    assert counter.for_call().overhead(None) > meter.overhead(None)
+    assert counter.for_call().max_output == 5
 
     mutable = weather.model_copy()
     before = counter.count("Hi", tools=[mutable])
@@ -102,7 +102,7 @@ def test_texts_with_the_same_bytes_in_memory_are_told_apart():
 def test_parallel_results_share_their_cost_by_size():
     asking = AIMessage("", tool_calls=[call(id="a"), call(id="b")])
     results = [ToolMessage("word " * 100, tool_call_id="a"), ToolMessage("", tool_call_id="b")]
-    _, long, short = TokenCounter("gpt-4o").meter().costs([asking, *results])
+    _, long, short = TokenCounter("gpt-4o").for_call().messages([asking, *results])
     assert long > 100 and short < 5
 
 

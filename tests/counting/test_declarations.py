@@ -2,7 +2,7 @@
 
 import pytest
 
-from langchain_tokenwindow.counting.declarations import tools_text
+from langchain_tokenwindow.counting.openai.declarations import tools_text
 from langchain_tokenwindow.counting.schemas import format_text
 from tests.counting.samples import function
 

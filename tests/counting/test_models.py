@@ -7,7 +7,7 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import ConfigurableField
 
-from langchain_tokenwindow.counting import Limits, Meter, TokenCounter
+from langchain_tokenwindow.counting import Limits, TokenCounter, margin
 from tests.counting.samples import Person, weather
 
 
@@ -115,7 +115,7 @@ def test_a_recognised_name_is_not_overruled_by_a_reply():
 
 
 def test_a_name_that_only_resembles_a_models_gives_way_to_a_reply():
-    counter = TokenCounter("gpt-4-prod")
+    counter = TokenCounter("azure/gpt-4-prod")
     assert (counter.exact, counter.limits.window) == (False, 8_192)
     counter.observe(named("gpt-4o-2024-08-06"))
     assert (counter.exact, counter.limits.window) == (True, 128_000)
@@ -131,7 +131,7 @@ def test_for_model_keeps_our_identity_unless_the_model_is_another(server):
 
 def test_a_call_or_a_binding_may_name_another_model(server):
     model = server.openai("gpt-4o")
-    assert TokenCounter(model).meter(model="gpt-4").limits.window == 8_192
+    assert TokenCounter(model).for_call(None, {"model": "gpt-4"}).spec.limits.window == 8_192
     assert TokenCounter(model.bind(model="gpt-4")).model_name == "gpt-4"
 
 
@@ -144,33 +144,37 @@ def test_configurable_models_count_as_their_default(server):
 
 def test_the_output_limit_in_any_spelling(server):
     model = server.openai(max_tokens=100)
-    assert TokenCounter(server.openai()).meter().max_output is None
-    assert TokenCounter(model).meter().max_output == 100
-    assert TokenCounter(model.bind(max_completion_tokens=50)).meter().max_output == 50
-    assert TokenCounter(model).meter(max_output_tokens=20).max_output == 20
-    assert TokenCounter(server.openai(extra_body={"max_tokens": 7})).meter().max_output == 7
-    assert TokenCounter("our-own-model").meter(num_predict=-1).max_output is None
+    assert TokenCounter(server.openai()).for_call().max_output is None
+    assert TokenCounter(model).for_call().max_output == 100
+    assert TokenCounter(model.bind(max_completion_tokens=50)).for_call().max_output == 50
+    assert TokenCounter(model).for_call(None, {"max_output_tokens": 20}).max_output == 20
+    assert TokenCounter(server.openai(extra_body={"max_tokens": 7})).for_call().max_output == 7
+    assert TokenCounter("our-own-model").for_call(None, {"num_predict": -1}).max_output is None
 
 
 def test_history_on_the_server_is_noticed(server):
-    assert TokenCounter(server.openai(use_previous_response_id=True)).meter().server_side_history
-    assert TokenCounter("gpt-4o").meter(previous_response_id="resp_1").server_side_history
-    assert not TokenCounter("gpt-4o").meter().server_side_history
+    assert TokenCounter(server.openai(use_previous_response_id=True)).for_call().server_side_history
+    assert (
+        TokenCounter("gpt-4o")
+        .for_call(None, {"previous_response_id": "resp_1"})
+        .server_side_history
+    )
+    assert not TokenCounter("gpt-4o").for_call().server_side_history
 
 
 def test_what_a_callback_sees_is_enough(server):
     model = server.openai("gpt-5", max_tokens=9).bind_tools([weather])
     params = model.bound._get_invocation_params(**model.kwargs)
-    meter = TokenCounter("gpt-5").meter(**params)
-    assert meter.frame(None) == TokenCounter(model).meter().frame(None)
+    meter = TokenCounter("gpt-5").for_call(None, params)
+    assert meter.overhead(None) == TokenCounter(model).for_call().overhead(None)
     assert (meter.has_tools, meter.reasons, meter.max_output) == (True, True, 9)
-    assert not TokenCounter("gpt-4o").meter().reasons
+    assert not TokenCounter("gpt-4o").for_call().reasons
 
 
 def test_claude_with_its_bindings():
     model = ChatAnthropic(model="claude-haiku-4-5", api_key="test", max_tokens=64)
     counter = TokenCounter(model)
-    assert (counter.known, counter.exact, counter.meter().max_output) == (True, False, 64)
+    assert (counter.known, counter.exact, counter.for_call().max_output) == (True, False, 64)
     assert counter.limits.window == 200_000
     assert TokenCounter(model.bind_tools([weather])).count("Hi") > counter.count("Hi") + 500
     structured = model.with_structured_output(Person, method="json_schema")
@@ -179,8 +183,8 @@ def test_claude_with_its_bindings():
 
 @pytest.mark.parametrize("limit", [500, 8_192, 128_000, 1_000_000])
 def test_the_margin_stays_in_proportion(limit):
-    assert 0 < Meter.margin(limit, True) < min(limit / 20, Meter.margin(limit, False))
-    assert Meter.margin(limit, False) < limit / 6
+    assert 0 < margin(limit, True) < min(limit / 20, margin(limit, False))
+    assert margin(limit, False) < limit / 6
 
 
 @pytest.mark.parametrize(

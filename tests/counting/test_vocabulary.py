@@ -26,8 +26,11 @@ def offline(monkeypatch):
         raise ConnectionError(name)
 
     monkeypatch.setattr(tiktoken, "get_encoding", unreachable)
-    for module, name in (vocabulary, "_load"), (vocabulary, "_warn"), (tokenizer, "named"):
+    for module, name in (vocabulary, "_load"), (vocabulary, "_warn"):
         monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    tokenizer.named.cache_clear()
+    yield
+    tokenizer.named.cache_clear()
 
 
 def test_the_offline_extra_is_enough(offline):

@@ -170,8 +170,8 @@ def test_any_conversation_however_it_is_sliced(recorder, models, responses, part
     count = counter.count(messages)
     assert messages == before
     assert count == counter.count_request(recorder.sent(lambda: model.invoke(messages)))
-    meter = counter.meter()
-    assert count == meter.frame(messages[0]) + sum(sum(meter.costs(part)) for part in parts)
+    meter = counter.for_call()
+    assert count == meter.overhead(messages[0]) + sum(sum(meter.messages(part)) for part in parts)
 
 
 @APIS

@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_tokenwindow.adapters.sessions import Session
 from langchain_tokenwindow.adapters.shape import Plan, Route, Shape
 from langchain_tokenwindow.adapters.views import continued, history_alone
-from langchain_tokenwindow.chains import Step
+from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.transcript.messages import as_messages, plain_text, role
 from langchain_tokenwindow.transcript.turns import last_question, last_turn, leading_system
 from langchain_tokenwindow.window.call import Call

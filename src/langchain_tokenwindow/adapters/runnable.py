@@ -22,7 +22,7 @@ from langchain_tokenwindow.adapters.replies import interrupted, joined, reply_me
 from langchain_tokenwindow.adapters.sessions import HistorySession, open_session, open_source
 from langchain_tokenwindow.adapters.shape import Shape, placeholders
 from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.chains import Step, rebuild
+from langchain_tokenwindow.models.chains import Step, rebuild
 from langchain_tokenwindow.stores import session_key
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.token_window import TokenWindow

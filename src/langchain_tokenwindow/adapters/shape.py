@@ -14,7 +14,7 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.prompts import BasePromptTemplate, MessagesPlaceholder
 from langchain_core.runnables import RunnableLambda, RunnableSequence
 
-from langchain_tokenwindow.chains import Step, steps
+from langchain_tokenwindow.models.chains import Step, steps
 from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.token_window import TokenWindow

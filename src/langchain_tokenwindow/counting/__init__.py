@@ -2,8 +2,19 @@
 
 from langchain_tokenwindow.counting.calibration import calibrate
 from langchain_tokenwindow.counting.counter import TokenCounter
-from langchain_tokenwindow.counting.meter import Meter
-from langchain_tokenwindow.counting.models import Limits
+from langchain_tokenwindow.counting.guess import Guess, doubt
 from langchain_tokenwindow.counting.overflow import Overflow, read_overflow
+from langchain_tokenwindow.counting.request import RequestCounter, margin
+from langchain_tokenwindow.models import Limits
 
-__all__ = ["Limits", "Meter", "Overflow", "TokenCounter", "calibrate", "read_overflow"]
+__all__ = [
+    "Guess",
+    "Limits",
+    "Overflow",
+    "RequestCounter",
+    "TokenCounter",
+    "calibrate",
+    "doubt",
+    "margin",
+    "read_overflow",
+]

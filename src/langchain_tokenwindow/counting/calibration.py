@@ -7,8 +7,9 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 
 from langchain_tokenwindow.counting.counter import TokenCounter
-from langchain_tokenwindow.counting.identity import Identity
-from langchain_tokenwindow.counting.settings import OUTPUT_LIMITS
+from langchain_tokenwindow.counting.template import Template
+from langchain_tokenwindow.models.chains import chat_model
+from langchain_tokenwindow.models.settings import OUTPUT_LIMITS
 
 _WORD = "Hello"
 _SAMPLE = (
@@ -26,7 +27,7 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     estimate. A model whose rules are known, and borne out by the calls, keeps them.
     """
     counter = TokenCounter(model, tokenizer=tokenizer)
-    chat = counter._target.model
+    chat = chat_model(model)
     if chat is None:
         raise TypeError(f"calibrate() calls the model, so it needs a chat model, not {model!r}.")
     # Without its bindings or its cache, and with little to say unless it has a budget to think.
@@ -44,32 +45,29 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     ]
     bills = [_bill(chat, probe, counter) for probe in probes]
 
-    def borne_out() -> bool:
+    def borne_out(counter: TokenCounter) -> bool:
         return [counter.for_model(chat)(probe) for probe in probes] == bills
 
-    if counter.exact and borne_out():
+    if counter.exact and borne_out(counter):
         return counter
     alone, with_system, with_turn, with_sample, _ = bills
-    identity = counter._shared.identity
-    word, sample = map(identity.tokenizer.count, (_WORD, _SAMPLE))
+    unscaled = counter.calibrated(Template(scale=1.0))
+    word, sample = map(unscaled.count_text, (_WORD, _SAMPLE))
     turn = max(0, with_turn - alone - 2 * word)
     message = turn // 2
     priming = with_system - 2 * (message + word)
-    overheads = identity.model.generation.changed(
+    template = Template(
+        scale=1.0,
+        exact=True,
         message=message,
         assistant=turn % 2,
         priming=priming,
         default_system=alone - word - message - priming,
     )
-    measured = replace(identity.model, generation=overheads, scale=1.0, exact=True)
-    counter._shared.identity = Identity(measured, identity.own)
-    if not borne_out():
+    if not borne_out(counter.calibrated(template)):
         ratio = (with_sample - alone + word) / sample
-        scale = max(1.0, math.ceil(20 * ratio) / 20)
-        counter._shared.identity = Identity(
-            replace(measured, scale=scale, exact=False), identity.own
-        )
-    return counter
+        template = replace(template, scale=max(1.0, math.ceil(20 * ratio) / 20), exact=False)
+    return counter.calibrated(template)
 
 
 def _bill(chat: Any, messages: list[BaseMessage], counter: TokenCounter) -> int:

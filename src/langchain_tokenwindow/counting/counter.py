@@ -1,71 +1,92 @@
 """The token counter."""
 
-import copy
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.counting import models, settings
-from langchain_tokenwindow.counting.identity import Identity, identify
-from langchain_tokenwindow.counting.meter import Meter
-from langchain_tokenwindow.counting.models import Limits
+from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.counting.body import request_body, settings_key
+from langchain_tokenwindow.counting.claude import ClaudeCounter
+from langchain_tokenwindow.counting.gemini import GeminiCounter
+from langchain_tokenwindow.counting.openai import OpenAICounter
+from langchain_tokenwindow.counting.request import RequestCounter
+from langchain_tokenwindow.counting.schemas import compact
+from langchain_tokenwindow.counting.template import Template, TemplateCounter
 from langchain_tokenwindow.counting.tokenizer import adapt
-from langchain_tokenwindow.transcript.messages import as_messages
+from langchain_tokenwindow.models import Limits, ModelSpec, catalogue
+from langchain_tokenwindow.models.chains import Bound, bound_model
+from langchain_tokenwindow.models.description import Description, describe, with_name
+from langchain_tokenwindow.models.names import versioned
+from langchain_tokenwindow.models.resolve import identify, model_id, resolve
+from langchain_tokenwindow.models.settings import PROMPT, read_settings
+from langchain_tokenwindow.transcript.messages import as_messages, role
+from langchain_tokenwindow.transcript.turns import last_question
 
-_METERS = 32
-_MESSAGES_ALONE = dict.fromkeys(
-    ("tools", "functions", "response_format", "output_format", "output_config", "instructions"), ()
-)
-
-
-@dataclass
-class _Shared:
-    """What the counters for one model have in common. Learning its name replaces the identity."""
-
-    identity: Identity
+_FAMILIES = {
+    "openai": OpenAICounter,
+    "claude": ClaudeCounter,
+    "gemini": GeminiCounter,
+    "template": TemplateCounter,
+}
+_CACHE_BYTES = 16 << 20
+_MESSAGES_ALONE: dict[str, Any] = dict.fromkeys(PROMPT, ())
 
 
 class TokenCounter:
-    """Counts tokens as the provider bills them.
+    """Counts tokens as the provider bills them, offline.
 
     Args:
         model: A model's name, or a chat model with whatever is bound to it.
         tokenizer: The model's own, for one that is not OpenAI's: a Hugging Face or tiktoken
             tokenizer, or a function from text to its tokens or their number.
+
+    Raises:
+        TypeError: If `model` is neither, or `tokenizer` cannot encode text.
+
+    Example:
+        >>> TokenCounter("gpt-4o").count([("user", "Hello")])
+        8
     """
 
     def __init__(self, model: Any, *, tokenizer: Any = None) -> None:
-        self._target = settings.target_of(model)
-        own = None if tokenizer is None else adapt(tokenizer)
-        self._shared = _Shared(Identity(identify(self._target), own))
-        # What this model object says of itself, for when the shared identity knows no limit.
-        self._limits = self._shared.identity.model.limits
-        self._meters: dict[Any, Meter] = {}
+        self._bound = _bound(model)
+        self._description = describe(self._bound.model if self._bound else model)
+        self._settings: Mapping[str, Any] = {}
+        """The model's settings, once pickling has left the model behind."""
+        self._given = self._description
+        """The model that the name, the tokenizer and the calibration were given for."""
+        self._tokenizer = None if tokenizer is None else adapt(tokenizer)
+        self._template: Template | None = None
+        self._deployments: dict[str, str] = {}
+        """The model behind each Azure deployment that has replied, by `model_id`."""
+        self._counters: SizedCache[RequestCounter] = SizedCache(_CACHE_BYTES)
 
     @property
     def model_name(self) -> str | None:
-        """The model's name, as given or as a reply reported it."""
-        return self._shared.identity.model.name
+        """The model's name, as given or as its Azure deployment reported it."""
+        return self._own_spec().name
 
     @property
     def known(self) -> bool:
         """Whether the name was recognised."""
-        return self._shared.identity.model.family is not None
+        return self._own_spec().base is not None
 
     @property
     def exact(self) -> bool:
         """Whether the model's tokenizer and rules are known."""
-        return self._shared.identity.exact
+        return self.for_call(None, _MESSAGES_ALONE).exact
 
     @property
     def limits(self) -> Limits:
-        return self.meter().limits
+        """The model's `window`, `input_cap` and `output_cap`, each `None` if not known."""
+        return self._own_spec().limits
 
     def __call__(self, messages: Any) -> int:
         """Count messages alone, without bound tools: a `token_counter=` for LangChain."""
-        return _total(self.meter(**_MESSAGES_ALONE), messages)
+        return _total(self.for_call(None, _MESSAGES_ALONE), messages)
 
     def count(
         self,
@@ -76,14 +97,31 @@ class TokenCounter:
         response_format: Any = None,
         **kwargs: Any,
     ) -> int:
-        """The prompt tokens of the request that LangChain would send."""
-        meter = self.meter(
-            tools=tools, tool_choice=tool_choice, response_format=response_format, **kwargs
-        )
-        return _total(meter, messages)
+        """Count the request that LangChain would send, with the model's bindings.
+
+        Args:
+            messages: Anything that a chat model takes.
+            tools: In any form that `bind_tools` takes. They replace the bound ones.
+            tool_choice: As for `bind_tools`.
+            response_format: A schema in any form that `with_structured_output` takes.
+            **kwargs: Other keywords of `invoke`.
+
+        Returns:
+            The prompt tokens.
+
+        Raises:
+            ValueError: If a schema is nested more than 128 levels deep.
+        """
+        kwargs.update(tools=tools, tool_choice=tool_choice, response_format=response_format)
+        return _total(self.for_call(None, kwargs), messages)
 
     def count_request(self, body: Mapping[str, Any]) -> int:
-        """The prompt tokens of a Chat Completions or Responses body, for this counter's model."""
+        """Count the prompt tokens of a Chat Completions or Responses body, for this model.
+
+        Raises:
+            ValueError: If `body` has neither `messages` nor `input`.
+            TypeError: If its messages are not dicts.
+        """
         if not isinstance(body, Mapping) or not {"messages", "input", "prompt"} & body.keys():
             raise ValueError("Expected a request body: a mapping with 'messages' or 'input'.")
         responses = "messages" not in body
@@ -92,94 +130,145 @@ class TokenCounter:
             items = [{"role": "user", "content": items}]
         if not all(isinstance(item, Mapping) for item in items):
             raise TypeError("A request body holds dicts; pass LangChain messages to count().")
-        identity = self._identity(None if self.known else body.get("model"))
-        meter = Meter(identity, body, responses=responses)
-        return meter.billed(meter.wire(items))
+        description, _ = self._read(None, {} if self.known else {"model": body.get("model")})
+        spec = self._spec(description, {"use_responses_api": False})
+        if spec.family == "openai":
+            spec = replace(spec, client="openai-responses" if responses else "openai")
+        return self._counter(description, spec, body).items(items)
 
     def count_reply(self, message: BaseMessage | str, **request: Any) -> int:
-        """The completion tokens of a reply, hidden reasoning aside.
+        """Count the completion tokens of a reply, hidden reasoning aside.
 
-        The keywords say what the request offered, as for `count`: `tools`, `tool_choice` and
-        `response_format` each change the bill a little.
+        Args:
+            message: The reply, or its text.
+            **request: What the request offered, as for `count`. `tools`, `tool_choice` and
+                `response_format` each change the bill a little.
         """
         (reply,) = as_messages(AIMessage(message) if isinstance(message, str) else message)
         if str(reply.response_metadata.get("id")).startswith("resp_"):
             request.setdefault("use_responses_api", True)
-        return self.meter(**request).reply(reply)
+        return self.for_call(None, request).reply(reply)
 
     def count_text(self, text: str) -> int:
-        """The tokens in a bare text."""
-        identity = self._shared.identity
-        return identity.estimate.scaled(identity.tokenizer.count(text))
+        """Count the tokens in a bare text."""
+        return self.for_call(None, _MESSAGES_ALONE).text(text)
 
-    def meter(self, /, **call_kwargs: Any) -> Meter:
-        """A meter for calls with these keywords, laid over the model's own bindings."""
-        target = self._target
-        chosen = target.settings(call_kwargs)
-        key = self._shared.identity, settings.settings_key(chosen)
-        meter = self._meters.get(key)
-        if meter is None:
-            identity = self._identity(chosen.get("model"))
-            body, responses = settings.request_body(chosen, target)
-            openai = identity.model.openai or (target.openai and target.model is not None)
-            meter = Meter(
-                identity,
-                body,
-                responses=responses,
-                openai=openai,
-                azure=target.azure,
-                default_limits=self._limits,
-            )
-            if len(self._meters) >= _METERS:
-                self._meters.clear()
-            self._meters[key] = meter
-        return meter
+    def for_call(self, model: Any = None, settings: Mapping[str, Any] = {}) -> RequestCounter:
+        """The counter for one call. It is cached by the facts of the call, not by the objects.
+
+        Args:
+            model: The chat model that is called; by default this counter's, with its bindings.
+                This counter's name, tokenizer and calibration then only say what a model that is
+                not recognised really is.
+            settings: The call's keywords, such as `tools`.
+        """
+        description, chosen = self._read(model, settings)
+        key = description, settings_key(chosen), len(self._deployments)
+        counter = self._counters.get(key)
+        if counter is None or counter.tokenizer.outdated():
+            if not isinstance(tools := chosen.get("tools", ()), Sequence) or isinstance(tools, str):
+                raise TypeError(f"tools must be a list of tools, not {type(tools).__name__}.")
+            spec = self._spec(description, chosen)
+            body = request_body(chosen, responses=spec.client == "openai-responses")
+            counter = self._counter(description, spec, body)
+            # Parsed JSON takes about ten times the memory of its text.
+            self._counters.put(key, counter, 8_000 + 10 * len(compact(body)))
+        return counter
 
     def for_model(self, model: Any) -> Self:
-        """A counter for calls to a chat model, which shares what we know unless it is another."""
-        other = copy.copy(self)
-        other._target = settings.target_of(model)
-        other._meters = {}
-        theirs, ours = identify(other._target), self._shared.identity
-        if theirs.differs_from(ours.model):
-            # A tokenizer that was given with no model of its own is meant for this one.
-            own = None if self.known or theirs.exact else ours.own
-            other._shared = _Shared(Identity(theirs, own))
-        other._limits = theirs.limits
+        """This counter with another chat model as its own, as if each call passed that model."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _bound=_bound(model), _settings={})
+        other._description = describe(other._bound.model if other._bound else model)
         return other
 
-    def observe(self, reply: AIMessage, counted: int | None = None) -> None:
-        """Learn from a reply: the model's name, and how the bill compares with a raw count."""
-        identity = self._shared.identity
-        if not identity.model.exact and self._learn(reply.response_metadata):
-            return  # `counted` went by the rules that have just been replaced.
-        if counted and not identity.exact and (usage := getattr(reply, "usage_metadata", None)):
-            identity.estimate.observe(counted, usage["input_tokens"])
+    def calibrated(self, template: Template) -> Self:
+        """This counter with the overheads that `calibrate` measured on its model."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _template=template, _counters=SizedCache(_CACHE_BYTES))
+        return other
 
-    def _learn(self, metadata: Mapping[str, Any]) -> bool:
-        """Take up the name in a reply, and say whether that changed the rules."""
-        identity = self._shared.identity
+    def observe(self, reply: BaseMessage, model: Any = None) -> None:
+        """Learn which model an unidentified Azure deployment is. Nothing else is ever learned.
+
+        Args:
+            reply: A reply that the deployment has just given, not one from a history.
+            model: The chat model that gave it; by default this counter's. If that has fallbacks,
+                any of them may have replied, and nothing is learned.
+        """
+        bound = self._bound if model is None else bound_model(model)
+        description, _ = self._read(model, {})
+        if not description.azure or identify(description).exact or (bound and bound.has_fallbacks):
+            return
+        metadata = reply.response_metadata
         name = metadata.get("model_name") or metadata.get("model")
-        if not isinstance(name, str) or not name:
-            return False
-        ours = identity.model
-        learnt = models.resolve(settings.versioned(name, self._target.version), self._target.azure)
-        # A name that only resembled a model's, such as `gpt-4-prod`, gives way to a real one.
-        if learnt.name != ours.name and (learnt.exact if ours.family else learnt.family):
-            limits = learnt.limits if any(learnt.limits) else ours.limits
-            self._shared.identity = Identity(replace(learnt, limits=limits), identity.own)
-            return True
-        if ours.name is None:
-            identity.model = replace(ours, name=name)
-        return False
+        provider = str(metadata.get("model_provider") or "openai")
+        # A router picks a model for each request, so one reply says nothing about the next.
+        routes = "router" in f"{description.name} {description.deployment}".lower()
+        if routes or not isinstance(name, str) or not re.search("openai|azure", provider):
+            return
+        name = versioned(name, description.version)
+        entry = catalogue.find(name)
+        if entry.exact or (entry.base and name != description.deployment):
+            self._deployments.setdefault(model_id(description), name)
 
-    def _identity(self, name: Any) -> Identity:
-        """Ours, unless a call names another model that we recognise."""
-        ours, target = self._shared.identity, self._target
-        if not isinstance(name, str) or name in (target.name, target.deployment):
-            return ours
-        named = models.resolve(name, target.azure)
-        return Identity(named) if named.differs_from(ours.model) else ours
+    def _read(self, model: Any, keywords: Mapping[str, Any]) -> tuple[Description, dict[str, Any]]:
+        """What a call goes to and with which settings. Read afresh, as a model can be changed."""
+        bound = (model is not None and bound_model(model)) or self._bound
+        if bound is None:
+            description, settings = self._description, read_settings(None, self._settings, keywords)
+        else:
+            description = describe(bound.model)
+            settings = read_settings(bound.model, *bound.bindings, keywords)
+        return with_name(description, settings.get("model")), settings
+
+    def _own_spec(self) -> ModelSpec:
+        description, settings = self._read(None, {})
+        return self._spec(description, {**settings, "use_responses_api": False})
+
+    def _spec(self, description: Description, settings: Mapping[str, Any]) -> ModelSpec:
+        """The spec of a model. This counter's own stands in for one that is not recognised."""
+        if reported := self._deployments.get(model_id(description)):
+            return resolve(description, settings, reported)
+        if description == self._given or self._is_another(description):
+            return resolve(description, settings)
+        given, called = resolve(self._given, {"use_responses_api": False}), identify(description)
+        if called.base == given.base is not None:
+            return resolve(description, settings)
+        spec = resolve(description, settings, given.name if given.base else None)
+        if self._given.client and description.name and not called.base:
+            # A bare name is a statement about the model. Another chat model is only a likeness.
+            spec = replace(spec, exact=False)
+        return spec if any(spec.limits) else replace(spec, limits=given.limits)
+
+    def _is_another(self, description: Description) -> bool:
+        """Whether a model is recognisably not the given one. An alias is not, beside its date."""
+        called, given = identify(description), identify(self._given)
+        if called.base is None:
+            return called.family not in ("template", given.family)
+        alias = re.match(rf"{re.escape(called.name or '')}-\d{{4}}", given.name or "")
+        return called.base != given.base and not alias
+
+    def _counter(
+        self, description: Description, spec: ModelSpec, body: Mapping[str, Any]
+    ) -> RequestCounter:
+        tokenizer = self._tokenizer
+        if self._is_another(description):
+            # A tokenizer that was given with no model of its own is meant for this one.
+            tokenizer = None if identify(self._given).base or spec.exact else tokenizer
+        elif self._template:
+            return TemplateCounter(spec, body, tokenizer, self._template)
+        counter: RequestCounter = _FAMILIES[spec.family](spec, body, tokenizer)
+        return counter
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A chat model holds a client and its key, so only what it says of itself is kept.
+        description, settings = self._read(None, {})
+        kept = {"_bound": None, "_description": description, "_settings": settings}
+        return {**vars(self), **kept, "_counters": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _counters=SizedCache(_CACHE_BYTES))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a chain shares its counter, as threads do.
@@ -188,6 +277,22 @@ class TokenCounter:
         return f"TokenCounter({self.model_name!r})"
 
 
-def _total(meter: Meter, messages: Any) -> int:
+def _bound(model: Any) -> Bound | None:
+    """The chat model in what the user gave; `None` for a name."""
+    if model is None or isinstance(model, str):
+        return None
+    if (bound := bound_model(model)) is None:
+        raise TypeError(f"Expected a model's name or a chat model, got {type(model).__name__}.")
+    return bound
+
+
+def _total(counter: RequestCounter, messages: Any) -> int:
     messages = as_messages(messages)
-    return meter.billed(meter.frame(messages[0] if messages else None) + sum(meter.costs(messages)))
+    turn = last_question(messages) or 0
+    if turn + 1 < len(messages) and role(messages[turn + 1]) == "tool":
+        turn = 0  # The question came between a call and its result, which are counted together.
+    return (
+        counter.overhead(messages[0] if messages else None)
+        + sum(counter.messages(messages[:turn], earlier=True))
+        + sum(counter.messages(messages[turn:]))
+    )

@@ -1,9 +1,10 @@
 """What a picture costs, from its size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from langchain_tokenwindow.counting.guess import Guess
+from langchain_tokenwindow.models import ModelSpec, catalogue
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,34 @@ class Patches:
 
 
 Vision = Tiles | Patches
+
+_TILES = Tiles(70, 140)
+_LARGE = Patches(1.2, budget=2_500, original=10_000)
+_FULL_SIZE = replace(_LARGE, default="original")
+_NEWEST = replace(_FULL_SIZE, original=30_000)
+# A model takes the longest name that its own starts with.
+_OPENAI: dict[str, Vision] = {
+    "gpt-3 gpt-4 chatgpt-4o gpt-audio": Tiles(85, 170),
+    "gpt-4o-mini": Tiles(2833, 5667),
+    "gpt-4.1-mini": Patches(1.62),
+    "gpt-4.1-nano": Patches(2.46),
+    "o1 o3": Tiles(75, 150),
+    "o4-mini codex-mini": Patches(1.72),
+    "computer-use": Tiles(65, 129),
+    "gpt-5": _TILES,
+    "gpt-5-mini gpt-5.1-codex-mini gpt-5.2 gpt-5.3": Patches(1.2),
+    "gpt-5-nano": Patches(1.5),
+    "gpt-5.4": _LARGE,
+    "gpt-5.5": _FULL_SIZE,
+    "gpt-5.6": _NEWEST,
+}
+_BY_NAME = {name: vision for names, vision in _OPENAI.items() for name in names.split()}
+
+
+def vision_for(spec: ModelSpec) -> Vision:
+    """How a model bills pictures."""
+    if spec.family != "openai":
+        return Patches(1.75, 2_500)
+    if spec.base not in catalogue.OPENAI:
+        return _NEWEST
+    return _BY_NAME[max(filter(spec.base.startswith, _BY_NAME), key=len)]

@@ -1,9 +1,12 @@
 """Recognising a provider's refusal of a prompt that is too long, and reading its figures."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from langchain_core.exceptions import ContextOverflowError, OutputParserException
+from langchain_core.messages import BaseMessage
 from pydantic import ValidationError
 
 
@@ -16,6 +19,8 @@ class Overflow:
     """The prompt's part of the request, where the error tells it from the completion's."""
     excess: int | None = None
     completion: int | None = None
+    kind: Literal["window", "input", "pictures", "bytes", "bad_media"] = "window"
+    """Which limit was passed. `limit` and `count` are in its unit: tokens, pictures or bytes."""
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -66,7 +71,7 @@ _EXCESS = _any_of(r"(?:exceeded|length) by #")
 _MAX_TEXT = 20_000
 
 
-def read_overflow(error: BaseException) -> Overflow | None:
+def read_overflow(error: BaseException, sent: Sequence[BaseMessage] = ()) -> Overflow | None:
     """What an error says about a context overflow, or `None` if it is about something else."""
     cause: BaseException | None = error
     for _ in range(5):

@@ -1,5 +1,6 @@
 """Counting the tokens in a text, once."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -23,7 +24,7 @@ class Tokenizer:
         self.exact = exact
         self.texts: Memo[int] = Memo(24 << 20, entry_bytes=120)
         """Counts by `hash(text) + len(text)`; texts with the same bytes in memory share a hash."""
-        self.groups: Memo[tuple[int, ...]] = Memo(16 << 20, entry_bytes=200)
+        self.rounds: Memo[tuple[int, ...]] = Memo(16 << 20, entry_bytes=200)
         """The costs of messages that are more than plain text."""
 
     def count(self, text: str) -> int:
@@ -31,10 +32,21 @@ class Tokenizer:
         tokens = self.texts.get(key)
         return self.texts.put(key, self._measure(text)) if tokens is None else tokens
 
+    def at_least(self, text: str) -> int:
+        """A lower bound on `count` from the length alone."""
+        return len(text) // 128
+
+    def outdated(self) -> bool:
+        """Whether this stood in for a vocabulary that has since been loaded."""
+        return False
+
 
 @cache
-def named(name: str) -> Tokenizer:
-    """The tokenizer that all counters share for one of tiktoken's encodings."""
+def named(name: str, scale: float = 1.0) -> Tokenizer:
+    """The tokenizer that all counters share for one of tiktoken's encodings, times `scale`."""
+    if scale != 1:
+        base = named(name)
+        return Tokenizer(lambda text: math.ceil(base.count(text) * scale), exact=False)
     encoding = vocabulary.load(name)
     if encoding is None:
         return Tokenizer(_by_bytes, exact=False)

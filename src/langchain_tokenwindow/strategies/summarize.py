@@ -13,9 +13,9 @@ from langchain_core.stores import BaseStore
 
 from langchain_tokenwindow.bridge import call
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.chains import Step, rebuild
 from langchain_tokenwindow.counting import read_overflow
-from langchain_tokenwindow.counting.settings import OUTPUT_LIMITS
+from langchain_tokenwindow.models.chains import Step, rebuild
+from langchain_tokenwindow.models.settings import OUTPUT_LIMITS
 from langchain_tokenwindow.strategies.base import (
     QUOTE_TOKENS,
     SUMMARY_TAG,

@@ -17,7 +17,7 @@ class Estimator:
 
     def __init__(self, counter: TokenCounter, params: Mapping[str, Any]) -> None:
         self._count = counter.count_text
-        self._meter = counter.meter(**params)
+        self._meter = counter.for_call(None, params)
         self._choices = params.get("n") or 1
         self._settled = (0, 0)
         self.reasons = self._meter.reasons
@@ -27,7 +27,7 @@ class Estimator:
         if isinstance(prompt, str):
             return self._count(prompt)
         meter = self._meter
-        return meter.billed(meter.frame(prompt[0]) + sum(meter.costs(prompt))) if prompt else 0
+        return (meter.overhead(prompt[0]) + sum(meter.messages(prompt))) if prompt else 0
 
     def whole(self, generation: Generation) -> int:
         """A reply that was not streamed."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from langchain_tokenwindow.counting.settings import versioned
+from langchain_tokenwindow.models.names import versioned
 
 
 class Target(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
-from langchain_tokenwindow.counting import Meter, Overflow, TokenCounter
+from langchain_tokenwindow.counting import Overflow, RequestCounter, TokenCounter, margin
 
 _RESERVE_STEP = 256  # The budget moves in steps, since each move may shift the cut.
 _GUESS_SECONDS = 3600
@@ -33,14 +33,14 @@ class Target:
 
     def check(self) -> None:
         """Fail now if no request could ever be fitted."""
-        budget = self.budget(self.counter.meter())
+        budget = self.budget(self.counter.for_call())
         if budget.tokens <= 0:
             raise ValueError(
                 f"No room is left for input: {budget.source}. Lower the model's max_tokens or "
                 "reserve=, or raise context_window=."
             )
 
-    def budget(self, meter: Meter, longest_reply: Callable[[], int] = int) -> Budget:
+    def budget(self, meter: RequestCounter, longest_reply: Callable[[], int] = int) -> Budget:
         """The least of all limits. `longest_reply` is asked only if it could matter."""
         if meter.server_side_history:
             raise ValueError(
@@ -59,15 +59,18 @@ class Target:
         return Budget(own, "max_input_tokens")
 
     def model_budget(
-        self, meter: Meter, longest_reply: Callable[[], int] = int, enough: int | None = None
+        self,
+        meter: RequestCounter,
+        longest_reply: Callable[[], int] = int,
+        enough: int | None = None,
     ) -> Budget | None:
         """The least of the model's own limits. Above `enough`, any figure above it will do."""
 
         def less_margin(tokens: int) -> int:
-            return max(0, tokens - meter.margin(max(tokens, 0), meter.exact))
+            return max(0, tokens - margin(max(tokens, 0), meter.exact))
 
         options = []
-        if cap := meter.limits.input_cap:
+        if cap := meter.spec.limits.input_cap:
             options.append(Budget(less_margin(cap), f"the model's input cap of {cap}"))
         if window := self._window(meter):
             if enough is not None and enough <= less_margin(window - window // 2):
@@ -78,10 +81,10 @@ class Target:
             )
             options.append(Budget(less_margin(window - reserve), source))
         if monotonic() < self._ceiling_until:
-            options.append(Budget(meter.billed(self._ceiling), REPORTED))
+            options.append(Budget((self._ceiling), REPORTED))
         return min(options, key=lambda option: option.tokens, default=None)
 
-    def correct(self, meter: Meter, overflow: Overflow, sent: int) -> int | None:
+    def correct(self, meter: RequestCounter, overflow: Overflow, sent: int) -> int | None:
         """Take the limit from the refusal of a request that was counted as `sent` raw tokens.
 
         Returns how many raw tokens to try instead, unless that limit explains the refusal.
@@ -91,12 +94,12 @@ class Target:
             count = limit + overflow.excess
         self._stated_window = limit or self._stated_window
         stated = self.model_budget(meter) if limit else None
-        if limit and stated and count and count > meter.billed(sent):
+        if limit and stated and count and count > (sent):
             # The miscount may be a proportion or a fixed overhead: allow for the worse.
             scaled = stated.tokens * sent // count
             shifted = stated.tokens - int((count - sent) * min(1, 2 * limit / sent))
             return min(max(min(scaled, shifted), scaled // 2), sent - 1)
-        if stated and stated.tokens < meter.billed(sent) and (count or meter.exact):
+        if stated and stated.tokens < (sent) and (count or meter.exact):
             return None
         if stated and stated.tokens < sent:
             return int(stated.tokens * 0.7)
@@ -108,11 +111,11 @@ class Target:
         """Keep to a ceiling that worked. It may be down to one odd request, so it lapses."""
         self._ceiling, self._ceiling_until = ceiling, monotonic() + _GUESS_SECONDS
 
-    def _window(self, meter: Meter) -> int | None:
-        window = self.context_window or meter.limits.window
+    def _window(self, meter: RequestCounter) -> int | None:
+        window = self.context_window or meter.spec.limits.window
         return min(filter(None, (window, self._stated_window)), default=None)
 
-    def _reserve(self, meter: Meter, window: int, longest_reply: Callable[[], int]) -> int:
+    def _reserve(self, meter: RequestCounter, window: int, longest_reply: Callable[[], int]) -> int:
         if self.reserve is not None:
             return self.reserve
         if meter.max_output:
@@ -121,4 +124,4 @@ class Target:
         longest = -(-longest_reply() // _RESERVE_STEP) * _RESERVE_STEP
         if longest <= max(floor, _RESERVE_STEP):
             return floor
-        return min(longest, meter.limits.output_cap or longest, window // 2)
+        return min(longest, meter.spec.limits.output_cap or longest, window // 2)

@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.chains import Step
 from langchain_tokenwindow.counting import read_overflow
+from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.window.budget import REPORTED, Budget
 from langchain_tokenwindow.window.fitting import Fitter, Policy
@@ -53,17 +53,12 @@ class Call:
     def draft(self, policy: Policy) -> Fit:
         """A fit that `on_fit` is not told of."""
         window, request, target = self._window, self._request, self._target
-        if not target.counter.exact:
-            # After a restart, the last reply says which model is behind a deployment.
-            last = request.conversation.messages[max(request.split - 1, 0) : request.split]
-            if last and isinstance(last[0], AIMessage):
-                target.counter.observe(last[0])
-        self._meter = meter = target.counter.meter(**self._settings)
+        self._meter = meter = target.counter.for_call(None, self._settings)
         budget = target.budget(meter, partial(request.conversation.longest_reply, meter.text))
         if request.partial and budget.tokens != target.max_input_tokens:
             budget = replace(budget, tokens=budget.tokens - budget.tokens // _UNSEEN_SHARE)
-        if self._ceiling is not None and meter.billed(self._ceiling) < budget.tokens:
-            budget = Budget(meter.billed(self._ceiling), REPORTED)
+        if self._ceiling is not None and (self._ceiling) < budget.tokens:
+            budget = Budget((self._ceiling), REPORTED)
         make_past = partial(
             Past,
             allowance=0,
@@ -101,7 +96,7 @@ class Call:
 
     def answered(self, reply: object) -> None:
         if isinstance(reply, AIMessage):
-            self._target.counter.observe(reply, self._sent)
+            self._target.counter.observe(reply, self._model)
         # A file that was bigger than it looked says nothing about the next request.
         if self._ceiling is not None and not self._opaque:
             self._target.remember(self._ceiling)

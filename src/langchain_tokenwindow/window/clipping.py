@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.counting import Meter
+from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.transcript.messages import plain_text, role
 from langchain_tokenwindow.transcript.quoting import clip_text
 from langchain_tokenwindow.transcript.turns import last_question
@@ -37,10 +37,12 @@ class Shrinker:
     grows by a round mostly gets the same view with that round added.
     """
 
-    def __init__(self, messages: list[BaseMessage], meter: Meter, room: int, block: int) -> None:
+    def __init__(
+        self, messages: list[BaseMessage], meter: RequestCounter, room: int, block: int
+    ) -> None:
         self._meter, self._room, self._block = meter, room, block
         self._messages = messages
-        self._costs = meter.costs(messages)
+        self._costs = meter.messages(messages)
         question = last_question(messages)
         self._first = 0 if question is None else question + 1
         self.whole = Turn(messages, sum(self._costs))
@@ -105,7 +107,7 @@ class Shrinker:
             view.append(short)
         dropped = len(self._messages) - len(view)
         crowded = bool(dropped) or cap < self._room // 2
-        return Turn(view, sum(self._meter.costs(view)), dropped, clipped, crowded)
+        return Turn(view, sum(self._meter.messages(view)), dropped, clipped, crowded)
 
     def _clip_result(self, message: BaseMessage, cap: int, spare_media: bool) -> BaseMessage:
         text = plain_text(message)

@@ -9,7 +9,7 @@ from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.chains import Step
+from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request

@@ -6,7 +6,7 @@ from itertools import islice
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.counting import Meter
+from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.strategies.base import Past, Strategy
 from langchain_tokenwindow.transcript.messages import role
@@ -48,7 +48,7 @@ class Fitter:
     def __init__(
         self,
         request: Request,
-        meter: Meter,
+        meter: RequestCounter,
         budget: Budget,
         policy: Policy,
         make_past: Callable[..., Past],
@@ -59,10 +59,10 @@ class Fitter:
         self._low, self._end = min(leading_system(history), request.split), request.split
         self._head = [*request.head, *(request.system or history[: self._low])]
         self._head_tokens = self._cost(self._head)
-        self._limit = meter.raw(budget.tokens)
-        self._frame = meter.frame(self._head[0] if self._head else None)
+        self._limit = budget.tokens
+        self._frame = meter.overhead(self._head[0] if self._head else None)
         if not self._head and leading_system(request.current):
-            self._frame = max(self._frame, meter.frame(request.current[0]))
+            self._frame = max(self._frame, meter.overhead(request.current[0]))
         self._room = self._limit - self._frame - self._head_tokens
         self._ledger = Ledger(history, self._low, self._end, meter, policy.segments)
 
@@ -226,7 +226,9 @@ class Fitter:
         """The tokens that were planned for, and the report, which counts the messages afresh."""
         stand_in, quoted = stand_in or StandIn(), quoted or {}
         messages = [*self._head, *history.messages, *turn.messages]
-        frame = self._frame if self._head else self._meter.frame(messages[0] if messages else None)
+        frame = (
+            self._frame if self._head else self._meter.overhead(messages[0] if messages else None)
+        )
         parts = {
             "system prompt": self._head_tokens,
             "summary": quoted.get("summary", 0),
@@ -238,7 +240,7 @@ class Fitter:
         quotes = stand_in.in_order()
         return frame + sum(parts.values()), Fit(
             messages=messages,
-            tokens=self._meter.billed(self.raw_tokens),
+            tokens=(self.raw_tokens),
             budget=self._budget.tokens,
             exact=self._meter.exact and not isinstance(self.raw_tokens, Guess),
             dropped=history.dropped + turn.dropped,
@@ -252,10 +254,10 @@ class Fitter:
 
     def _billed(self, parts: dict[str, int], frame: int) -> dict[str, int]:
         raw = frame + sum(parts.values())
-        total = self._meter.billed(raw)
+        total = raw
         scaled = {name: tokens * total // raw for name, tokens in parts.items() if tokens}
         rest = "tools and schema" if frame > 8 else "framing"
         return {**scaled, rest: total - sum(scaled.values())}
 
     def _cost(self, messages: Sequence[BaseMessage]) -> int:
-        return sum(self._meter.costs(messages))
+        return sum(self._meter.messages(messages))

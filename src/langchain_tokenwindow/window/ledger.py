@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.counting import Meter
+from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.window.segments import Segment, Segments, load_segment
 
 
@@ -32,7 +32,7 @@ class Ledger:
         history: Sequence[BaseMessage],
         low: int,
         high: int,
-        meter: Meter,
+        meter: RequestCounter,
         cache: Segments | None = None,
     ) -> None:
         self.history, self.low, self.high, self.meter = history, low, high, meter

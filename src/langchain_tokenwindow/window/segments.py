@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.counting import Meter
+from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.transcript.repair import repair, without_thinking
 from langchain_tokenwindow.transcript.turns import opens_turn
 
@@ -37,7 +37,11 @@ Segments = SizedCache[tuple[list[BaseMessage], list[Any], Segment]]
 
 
 def load_segment(
-    history: Sequence[BaseMessage], low: int, end: int, meter: Meter, cache: Segments | None
+    history: Sequence[BaseMessage],
+    low: int,
+    end: int,
+    meter: RequestCounter,
+    cache: Segments | None,
 ) -> Segment:
     """The last segment of `history[low:end]`.
 
@@ -69,7 +73,7 @@ def load_segment(
     return segment
 
 
-def _extended(old: Segment, page: list[BaseMessage], anchor: int, meter: Meter) -> Segment:
+def _extended(old: Segment, page: list[BaseMessage], anchor: int, meter: RequestCounter) -> Segment:
     """Add the rest of the page. The last known turn is redone, as it may have grown."""
     position, index, offset = old.positions[-2], old.indexes[-2], old.offsets[-2]
     messages = page[position - anchor :]
@@ -83,7 +87,7 @@ def _extended(old: Segment, page: list[BaseMessage], anchor: int, meter: Meter) 
             repaired |= valid is not turn
             indexes.append(len(view))
     stripped = view if view is messages else without_thinking(view)
-    totals = list(accumulate(meter.costs(stripped), initial=offset))
+    totals = list(accumulate(meter.messages(stripped), initial=offset))
     return Segment(
         old.view[:index] + stripped,
         old.positions[:-2] + [position + bound for bound in bounds],

@@ -12,8 +12,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.chains import Step, chat_model, rebuild, steps
 from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.models.chains import Step, chat_model, rebuild, steps
 from langchain_tokenwindow.strategies.base import Strategy, Truncate
 from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.budget import Target
@@ -139,8 +139,8 @@ class TokenWindow(Runnable[LanguageModelInput, list[BaseMessage]]):
     def capacity(self, model: Step) -> int:
         """The raw tokens that a model can take, or `max_input_tokens` if that is not known."""
         target = self.target(chat_model(model))
-        meter = target.counter.meter()
-        return meter.raw((target.model_budget(meter) or target.budget(meter)).tokens)
+        meter = target.counter.for_call()
+        return (target.model_budget(meter) or target.budget(meter)).tokens
 
     def _target_for(self, counter: TokenCounter) -> Target:
         window = self.context_window

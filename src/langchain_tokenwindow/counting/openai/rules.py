@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-Dialect = Literal["early", "namespace", "harmony", "json"]
+Dialect = Literal["early", "namespace", "harmony"]
 """How tool definitions are written into the prompt."""
 
 
@@ -17,8 +17,6 @@ class Rules:
     name_replaces_role: bool = False
     priming: int = 3
     """Opens the reply."""
-    default_system: int = 0
-    """The system prompt that a chat template supplies when the request has none."""
 
     dialect: Dialect = "namespace"
     preamble: Literal["merged", "beside", "apart"] = "merged"
@@ -54,9 +52,14 @@ class Rules:
 class Generation(NamedTuple):
     chat: Rules
     responses: Rules
+    encoding: str = "o200k_base"
+    scale: float = 1.0
+    """Billed tokens for each one that the rules explain."""
 
     def changed(self, **changes: Any) -> "Generation":
-        return Generation(*(replace(rules, **changes) for rules in self))
+        return self._replace(
+            chat=replace(self.chat, **changes), responses=replace(self.responses, **changes)
+        )
 
 
 GPT4 = Generation(
@@ -74,7 +77,8 @@ GPT4 = Generation(
         reply_offered=1,
     ),
 )
-JUNE_2023 = GPT4._replace(
+GPT4_TURBO = GPT4._replace(encoding="cl100k_base")
+JUNE_2023 = GPT4_TURBO._replace(
     chat=replace(GPT4.chat, dialect="early", named_choice=1, required_choice=2, reply_call=5)
 )
 MARCH_2023 = JUNE_2023.changed(message=5, name_replaces_role=True)
@@ -83,7 +87,7 @@ O_SERIES = Generation(
     replace(GPT4.chat, priming=2, tools=0, reply_text=10, reply_call=14, reply_batch=20),
     replace(GPT4.responses, priming=2, tools=0, reply_text=6, reply_call=10, reply_batch=16),
 )
-O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)
+O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)._replace(scale=1.1)
 O4 = Generation(replace(O_SERIES.chat, call=10), replace(O_SERIES.responses, call=8, stored_call=0))
 
 _HARMONY = Rules(assistant=2, priming=2, dialect="harmony", call=7)
@@ -116,17 +120,15 @@ GPT5 = Generation(
 )
 GPT5_4 = GPT5._replace(responses=replace(GPT5.responses, call=10, stored_call=0, parallel_call=5))
 
-# Other providers publish no rules. These cover the chat templates and tool preambles seen so far.
-_GENEROUS = Rules(
-    message=5,
-    priming=8,
-    dialect="json",
-    preamble="apart",
-    tools=200,
-    schema=100,
-    call=20,
-    result=20,
-)
-OTHER = Generation(_GENEROUS, _GENEROUS)
-CLAUDE = OTHER.changed(message=4, priming=4, tools=500, schema=150, call=30, result=25)
-CLAUDE_4_7 = CLAUDE.changed(tools=300)
+GENERATIONS = {
+    "march-2023": MARCH_2023,
+    "june-2023": JUNE_2023,
+    "gpt-4-turbo": GPT4_TURBO,
+    "gpt-4o": GPT4,
+    "o1-preview": O1_PREVIEW,
+    "o3": O_SERIES,
+    "o4": O4,
+    "gpt-5": GPT5,
+    "gpt-5.4": GPT5_4,
+}
+"""By the names that the catalogue's rows use."""

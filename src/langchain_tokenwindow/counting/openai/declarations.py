@@ -6,7 +6,7 @@ The block is tokenised whole, because tokens merge across the ends of its lines.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from langchain_tokenwindow.counting.rules import Dialect
+from langchain_tokenwindow.counting.openai.rules import Dialect
 from langchain_tokenwindow.counting.schemas import (
     MAX_DEPTH,
     NUMBER_LIMITS,
@@ -29,8 +29,6 @@ _CONSTRAINTS = {
 
 
 def tools_text(functions: Sequence[Schema], dialect: Dialect) -> str:
-    if dialect == "json":
-        return spaced(functions)
     body = "\n\n".join(_Declaration(function, dialect).text() for function in functions)
     if dialect == "harmony":
         return f"### Tool definitions\n{body}\n\n"

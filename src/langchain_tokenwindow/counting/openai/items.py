@@ -1,92 +1,28 @@
 """The cost of messages as they go on the wire, for Chat Completions and for Responses."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
-from langchain_tokenwindow.counting.guess import Guess
+from langchain_tokenwindow.counting.content import (
+    Call,
+    Item,
+    calls_in,
+    is_result,
+    parsed_json,
+    split_content,
+)
 from langchain_tokenwindow.counting.images import Vision
 from langchain_tokenwindow.counting.media import image_cost, is_image, opaque_cost
-from langchain_tokenwindow.counting.rules import Rules
+from langchain_tokenwindow.counting.openai.rules import Rules
 from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 
-Item = Mapping[str, Any]
-"""A Chat Completions message or a Responses input item."""
-
-_TEXT = ("text", "input_text", "output_text", None)
-_JSON_START = re.compile(r'\s*([\[{"\d-]|true|false|null)')
-_CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "invalid_tool_call")
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str
-    id: str | None = None
-    stored: bool = False
-
-    def parsed(self) -> tuple[str, Any]:
-        return self.name, _parsed(self.arguments)
-
-
-def split_content(content: Any) -> tuple[str, list[Item]]:
-    """The text of a message, joined as the server joins it, and its other blocks."""
-    if content is None or isinstance(content, str):
-        return content or "", []
-    texts: list[str] = []
-    others: list[Item] = []
-    for block in content if isinstance(content, list | tuple) else [content]:
-        if not isinstance(block, dict):
-            texts.append(str(block))
-        elif block.get("type") in _TEXT and "text" in block:
-            texts.append(str(block["text"] or ""))
-        elif block.get("type") == "refusal":
-            texts.append(str(block.get("refusal") or ""))
-        elif block.get("type") not in _CALL_BLOCKS:
-            others.append(block)
-    return "".join(texts), others
-
-
-def calls_in(item: Item) -> list[Call]:
-    if item.get("type") == "function_call":
-        stored = str(item.get("id")).startswith("fc_")
-        return [_call(item, item.get("call_id"), stored)]
-    if item.get("function_call"):
-        return [_call(item["function_call"], None)]
-    if calls := item.get("tool_calls"):
-        return [_call(c.get("function") or c.get("custom") or {}, c.get("id")) for c in calls]
-    content = item.get("content")
-    blocks = [b for b in content if isinstance(b, Mapping)] if isinstance(content, list) else []
-    return [_call(block, block.get("id")) for block in blocks if block.get("type") == "tool_use"]
-
-
-def _call(function: Item, call_id: str | None, stored: bool = False) -> Call:
-    arguments = function.get("arguments", function.get("input"))
-    if arguments is not None and not isinstance(arguments, str):
-        arguments = compact(arguments)
-    return Call(str(function.get("name")), arguments or "", call_id, stored)
-
-
-def _parsed(text: str) -> Any:
-    """The JSON value of a text, or the text itself if it has none."""
-    if not _JSON_START.match(text):
-        return text
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _is_result(item: Item) -> bool:
-    return item.get("role") in ("tool", "function") or item.get("type") == "function_call_output"
-
 
 @dataclass(frozen=True)
-class Tariff:
-    """Prices wire messages for one model on one API."""
+class ItemCounter:
+    """Counts wire messages for one model on one API."""
 
     rules: Rules
     tokenizer: Tokenizer
@@ -97,12 +33,12 @@ class Tariff:
     image: int
     """Extra for each picture."""
 
-    def price(self, items: Sequence[Item], names: dict[Any, str]) -> list[int]:
+    def count(self, items: Sequence[Item], names: dict[Any, str]) -> list[int]:
         """One cost for each item. `names` gathers the function of each call, by its id."""
         costs: list[int] = []
         while (at := len(costs)) < len(items):
             item = items[at]
-            if _is_result(item):
+            if is_result(item):
                 costs.append(self._result(item, names))
                 continue
             calls = calls_in(item)
@@ -112,26 +48,25 @@ class Tariff:
                 following = (items[index] for index in range(at + 1, len(items)))
                 batch = self.batch(call.parsed() for call in calls) + self.rules.batch_call
                 costs.append(self._message(item, calls) + batch)
-                costs += self._batch_results(takewhile(_is_result, following))
+                costs += self._batch_results(takewhile(is_result, following))
             elif item.get("type") == "function_call":
                 beside = items[max(at - 1, 0) : at + 2]
                 lone = sum(other.get("type") == "function_call" for other in beside) == 1
                 stored = self.rules.stored_call if calls[0].stored else 0
                 costs.append(self._call(calls[0]) + (stored if lone else self.rules.parallel_call))
-            elif "role" in item and item.get("type", "message") == "message":
+            elif "role" in item:
                 costs.append(self._message(item, calls) + sum(map(self._call, calls)))
             else:
                 costs.append(self._media([item]))
         return costs
 
     def call(self, name: str, arguments: str) -> int:
-        overhead = self._tool_overhead(self.rules.call)
-        return self.recipient(name) + self.tokenizer.count(arguments) + overhead
+        return self.recipient(name) + self.tokenizer.count(arguments) + self.rules.call
 
     def result(self, name: str, text: str) -> int:
         count = self.tokenizer.count
         author = count(f"functions.{name}") - 1 if self.responses else count(name)
-        return author + count(text) + self._tool_overhead(self.rules.result)
+        return author + count(text) + self.rules.result
 
     def recipient(self, name: str) -> int:
         return self.tokenizer.count(f" to=functions.{name}")
@@ -144,7 +79,7 @@ class Tariff:
     def batch_results(self, texts: Sequence[str]) -> list[int]:
         """The results of parallel calls are billed as one JSON list; share it out by length."""
         try:
-            listed = spaced(list(map(_parsed, texts)))
+            listed = spaced(list(map(parsed_json, texts)))
         except RecursionError:  # Just shallow enough to parse.
             listed = spaced(texts)
         tokens = self.tokenizer.count(listed) + (self.rules.batch_result or 0)
@@ -168,7 +103,7 @@ class Tariff:
         return cost + count(text) + self._media(blocks)
 
     def _call(self, call: Call) -> int:
-        if not self.responses and (parsed := _parsed(call.arguments)) is not call.arguments:
+        if not self.responses and (parsed := parsed_json(call.arguments)) is not call.arguments:
             return self.call(call.name, compact(parsed))
         return self.call(call.name, call.arguments)
 
@@ -186,14 +121,11 @@ class Tariff:
             for share, (_, blocks) in zip(shares, contents, strict=True)
         ]
 
-    def _tool_overhead(self, tokens: int) -> int:
-        return Guess(tokens, 0) if self.rules.dialect == "json" else tokens
-
     def _media(self, blocks: Sequence[Item], *, in_result: bool = False) -> int:
         if not blocks:
             return 0
         # Chat Completions shows the model no picture in a tool result, yet bills a part of it.
-        shown = self.responses or not in_result or self.rules.dialect == "json"
+        shown = self.responses or not in_result
         count = self.tokenizer.count
         return sum(
             image_cost(block, self.vision, shown=shown) + self.image

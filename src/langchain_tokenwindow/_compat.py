@@ -1,0 +1,127 @@
+"""Every private name of LangChain and its clients that this package relies on.
+
+They can change in any release. Each function here raises `UpstreamError` when its helper is
+missing or no longer answers as it did, and the caller falls back to an estimate or passes it on.
+"""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.configurable import DynamicRunnable
+
+_OPENAI = "langchain_openai.chat_models.base"
+
+
+class UpstreamError(RuntimeError):
+    """A private helper of LangChain is missing, or has changed."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"langchain-tokenwindow relies on {name}, which the installed version lacks or has "
+            "changed. Upgrade langchain-tokenwindow, or go back to an earlier LangChain."
+        )
+
+
+def _call(module: str, name: str, returns: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a private function. Its module is imported late, as that can take most of a second."""
+    try:
+        result = getattr(import_module(module), name)(*args, **kwargs)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UpstreamError(f"{module}.{name}") from error
+    if not isinstance(result, returns):
+        raise UpstreamError(f"{module}.{name}")
+    return result
+
+
+def chat_completions_message(message: BaseMessage) -> dict[str, Any]:
+    """What `ChatOpenAI` sends to Chat Completions. `convert_to_openai_messages` differs from it."""
+    if isinstance(message, AIMessage):
+        message = _call(_OPENAI, "_convert_from_v1_to_chat_completions", AIMessage, message)
+    return dict(_call(_OPENAI, "_convert_message_to_dict", dict, message))
+
+
+def responses_items(message: BaseMessage, store: bool | None) -> list[dict[str, Any]]:
+    """What `ChatOpenAI` sends to the Responses API for a message."""
+    options = {} if store is None else {"store": store}
+    return list(_call(_OPENAI, "_construct_responses_api_input", list, [message], **options))
+
+
+def needs_responses_api(name: str | None, settings: Mapping[str, Any]) -> bool:
+    """Whether `ChatOpenAI` picks the Responses API for this model or for one of these settings."""
+    return bool(
+        _call(_OPENAI, "_model_prefers_responses_api", bool, name)
+        or _call(_OPENAI, "_use_responses_api", bool, dict(settings))
+    )
+
+
+def response_format(schema: Any, *, strict: bool | None = None) -> dict[str, Any]:
+    """The `response_format` that `ChatOpenAI` sends for a JSON schema or a `TypedDict`."""
+    return dict(_call(_OPENAI, "_convert_to_openai_response_format", dict, schema, strict=strict))
+
+
+def pydantic_response_format(schema: type) -> dict[str, Any]:
+    """The `response_format` that OpenAI's own client sends for a Pydantic class."""
+    return dict(_call("openai.lib._parsing", "type_to_response_format_param", dict, schema))
+
+
+def supports_provider_strategy(model: Any, tools: Sequence[Any]) -> bool:
+    """Whether `create_agent` asks this model for structured output natively, not by a tool."""
+    module = "langchain.agents.factory"
+    return bool(_call(module, "_supports_provider_strategy", bool, model, tools=tools))
+
+
+def catalogue_profile(model: Any) -> Mapping[str, Any] | None:
+    """LangChain's profile for the name that a chat model has now; `None` if it cannot say."""
+    resolve = getattr(model, "_resolve_model_profile", None)
+    return (resolve() or {}) if resolve else None
+
+
+def response_text(response: Any) -> str:
+    """The body of an HTTP response as far as it has been read. `.text` could wait for more."""
+    return str(getattr(response, "_content", response))
+
+
+def is_configurable_model(step: object) -> bool:
+    """Whether this is what `init_chat_model` returns when each call chooses the model."""
+    module = type(step).__module__
+    return module.endswith(".chat_models.base") and (
+        module.startswith("langchain")
+        and isinstance(step, Runnable)
+        and hasattr(sys.modules[module], "init_chat_model")
+    )
+
+
+def has_default_model(configurable: Any) -> bool:
+    """Whether a configurable model can be called with no `model` in the config."""
+    return bool(_attribute(configurable, "_default_config").get("model"))
+
+
+def chosen_model(configurable: Any, config: RunnableConfig | None) -> Runnable[Any, Any]:
+    """The model that a config chooses, with the bindings that were queued for it."""
+    model: Runnable[Any, Any] = _attribute(configurable, "_model")(config)
+    return model
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(owner, name)  # Its `__getattr__` would build a model.
+    except AttributeError as error:
+        raise UpstreamError(f"{type(owner).__name__}.{name}") from error
+
+
+class ChosenPerCall(DynamicRunnable[Any, Any]):
+    """LangChain's base for a step that each call's config chooses, with a public hook."""
+
+    @abstractmethod
+    def choose(self, config: RunnableConfig | None) -> tuple[Runnable[Any, Any], RunnableConfig]:
+        """The step to run for this config, and the config to run it with."""
+
+    def _prepare(
+        self, config: RunnableConfig | None = None
+    ) -> tuple[Runnable[Any, Any], RunnableConfig]:
+        return self.choose(config)

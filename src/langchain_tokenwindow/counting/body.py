@@ -1,0 +1,98 @@
+"""A call's settings as they go on the wire: the request without its messages."""
+
+import marshal
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from langchain_core.utils.pydantic import is_basemodel_subclass
+
+from langchain_tokenwindow import _compat
+from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.counting.memo import snapshot
+from langchain_tokenwindow.counting.schemas import can_inline, compact
+from langchain_tokenwindow.models.settings import SCHEMAS
+
+_converted: SizedCache[dict[str, Any]] = SizedCache(8 << 20)
+
+
+def request_body(settings: Mapping[str, Any], *, responses: bool) -> dict[str, Any]:
+    """The settings with tools and the response schema in OpenAI's form, whoever they are for."""
+    body = dict(settings)
+    if tools := body.get("tools"):
+        body["tools"] = [tool(definition) for definition in tools]
+        body["tool_choice"] = tool_choice(body.get("tool_choice"), body["tools"])
+    if schema := next(filter(None, [body.pop(key, None) for key in SCHEMAS]), None):
+        streamed = responses and bool(body.get("stream", body.get("streaming")))
+        body["response_format"] = response_format(schema, streamed_responses=streamed)
+    if isinstance(extra := body.get("extra_body"), Mapping):
+        body |= extra
+    return body
+
+
+def settings_key(settings: dict[str, Any]) -> Hashable:
+    """Equal for equal settings, and different once one of them has been mutated."""
+    try:
+        return hash(marshal.dumps(settings, 2))
+    except ValueError:
+        return tuple(
+            (key, *map(definition_key, value if isinstance(value, list | tuple) else [value]))
+            for key, value in settings.items()
+        )
+
+
+def definition_key(definition: Any) -> Any:
+    """Tells one tool or schema from another without the cost of converting it."""
+    if isinstance(definition, Mapping):
+        return snapshot(definition)
+    if hasattr(definition, "tool_call_schema") and not isinstance(definition, type):
+        schema = definition.args_schema
+        shape = definition_key(schema) if schema else type(definition)
+        return definition.name, definition.description, shape, snapshot(definition.metadata)
+    return definition if isinstance(definition, Hashable) else repr(definition)
+
+
+def tool(definition: Any) -> dict[str, Any]:
+    """A tool in any form that `bind_tools` takes, as OpenAI's API has it."""
+    if isinstance(definition, dict):
+        if definition.get("type", "object") != "object" or "input_schema" in definition:
+            return definition
+        if "cachePoint" in definition or definition.get("defer_loading"):
+            return definition
+        if not {"name", "toolSpec"} & definition.keys() and not _convertible(definition):
+            return {"name": definition.get("title", ""), "parameters": definition}
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+
+    key = definition_key(definition)
+    if (converted := _converted.get(key)) is None:
+        converted = convert_to_openai_tool(definition)
+        _converted.put(key, converted, 10 * len(compact(converted)))
+    return converted
+
+
+def _convertible(schema: dict[str, Any]) -> bool:
+    """LangChain refuses a schema with no title, and would never finish with some references."""
+    return "title" in schema and can_inline(schema)
+
+
+def tool_choice(choice: Any, tools: list[dict[str, Any]]) -> Any:
+    """The shorthands of `bind_tools`, spelt out."""
+    if choice is True or choice == "any":
+        return "required"
+    if choice and any(choice == tool.get("function", tool).get("name") for tool in tools):
+        return {"type": "function", "function": {"name": choice}}
+    return choice
+
+
+def response_format(schema: Any, *, streamed_responses: bool) -> Any:
+    """A response format in any form that `with_structured_output` takes."""
+    if isinstance(schema, dict) and schema.get("type") in ("json_object", "json_schema", "text"):
+        return schema
+    bare = isinstance(schema, dict) and "name" not in schema
+    if bare and not _convertible(schema):
+        return {"type": "json_schema", "name": schema.get("title", ""), "schema": schema}
+    if not is_basemodel_subclass(schema):
+        return _compat.response_format(schema)
+    if streamed_responses or not hasattr(schema, "model_json_schema"):
+        plain = schema.model_json_schema() if streamed_responses else schema.schema()
+        return _compat.response_format(plain, strict=True)
+    return _compat.pydantic_response_format(schema)

@@ -1,0 +1,121 @@
+"""Reading the text, the calls and the other blocks of a message, in any provider's form."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
+
+from langchain_tokenwindow.counting.schemas import compact
+from langchain_tokenwindow.transcript.messages import role
+
+Item = Mapping[str, Any]
+"""A Chat Completions message or a Responses input item."""
+
+_TEXT = ("text", "input_text", "output_text", None)
+_JSON_START = re.compile(r'\s*([\[{"\d-]|true|false|null)')
+_CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "invalid_tool_call")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+    id: str | None = None
+    stored: bool = False
+
+    def parsed(self) -> tuple[str, Any]:
+        return self.name, parsed_json(self.arguments)
+
+
+def split_content(content: Any) -> tuple[str, list[Item]]:
+    """The text of a message, joined as the server joins it, and its other blocks."""
+    if content is None or isinstance(content, str):
+        return content or "", []
+    texts: list[str] = []
+    others: list[Item] = []
+    for block in content if isinstance(content, list | tuple) else [content]:
+        if not isinstance(block, dict):
+            texts.append(str(block))
+        elif block.get("type") in _TEXT and "text" in block:
+            texts.append(str(block["text"] or ""))
+        elif block.get("type") == "refusal":
+            texts.append(str(block.get("refusal") or ""))
+        elif block.get("type") not in _CALL_BLOCKS and "cachePoint" not in block:
+            others.append(block)
+    return "".join(texts), others
+
+
+def calls_in(item: Item) -> list[Call]:
+    if item.get("type") == "function_call":
+        stored = str(item.get("id")).startswith("fc_")
+        return [_call(item, item.get("call_id"), stored)]
+    if item.get("function_call"):
+        return [_call(item["function_call"], None)]
+    if calls := item.get("tool_calls"):
+        return [_call(c.get("function") or c.get("custom") or {}, c.get("id")) for c in calls]
+    content = item.get("content")
+    blocks = [b for b in content if isinstance(b, Mapping)] if isinstance(content, list) else []
+    return [_call(block, block.get("id")) for block in blocks if block.get("type") == "tool_use"]
+
+
+def _call(function: Item, call_id: str | None, stored: bool = False) -> Call:
+    arguments = function.get("arguments", function.get("input"))
+    if arguments is not None and not isinstance(arguments, str):
+        arguments = compact(arguments)
+    return Call(str(function.get("name")), arguments or "", call_id, stored)
+
+
+def parsed_json(text: str) -> Any:
+    """The JSON value of a text, or the text itself if it has none."""
+    if not _JSON_START.match(text):
+        return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def is_result(item: Item) -> bool:
+    return item.get("role") in ("tool", "function") or item.get("type") == "function_call_output"
+
+
+def generic_item(message: BaseMessage) -> Item:
+    """A message in the shape of Chat Completions, with every block that any provider may send."""
+    item: dict[str, Any] = {"role": role(message), "content": message.content}
+    if isinstance(message, ToolMessage):
+        item["tool_call_id"] = message.tool_call_id
+    elif message.name:
+        item["name"] = message.name
+    if isinstance(message, AIMessage):
+        item["tool_calls"] = [
+            {"id": call["id"], "function": {"name": call["name"], "arguments": call["args"]}}
+            for call in (*message.tool_calls, *message.invalid_tool_calls)
+        ]
+        if isinstance(reasoning := message.additional_kwargs.get("reasoning_content"), str):
+            item["reasoning_content"] = reasoning
+    return item
+
+
+def reasoning_tokens(message: BaseMessage) -> int | None:
+    """The size of a reply's reasoning, as its own usage reported it; `None` if it did not."""
+    usage = message.__dict__.get("usage_metadata") or {}
+    tokens = (usage.get("output_token_details") or {}).get("reasoning")
+    return tokens if isinstance(tokens, int) and tokens >= 0 else None
+
+
+def reply_calls(message: BaseMessage) -> list[Call]:
+    """The calls in a reply, with their arguments as they were generated where that is kept."""
+    if not isinstance(message, AIMessage):
+        return []
+    if isinstance(message, AIMessageChunk) and message.tool_call_chunks:
+        return [Call(part["name"] or "", part["args"] or "") for part in message.tool_call_chunks]
+    blocks = (
+        [block for block in message.content if isinstance(block, dict)]
+        if isinstance(message.content, list)
+        else []
+    )
+    return [call for item in (message.additional_kwargs, *blocks) for call in calls_in(item)] or [
+        *(Call(call["name"], compact(call["args"])) for call in message.tool_calls),
+        *(Call(call["name"] or "", call["args"] or "") for call in message.invalid_tool_calls),
+    ]

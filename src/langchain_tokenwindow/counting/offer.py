@@ -1,0 +1,79 @@
+"""What a request offers the model besides its messages: tools, a schema and room to think."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+from langchain_tokenwindow.counting.guess import Guess
+from langchain_tokenwindow.counting.schemas import Schema, compact
+
+# The server writes its own instructions for these, and adds what they find to the prompt.
+_SERVER_TOOL = 4_500
+_CLIENT_TOOL = 150
+_HIDDEN_CONTEXT = (
+    *("previous_response_id", "conversation", "prompt", "web_search_options", "cached_content"),
+)
+
+
+class Offer(NamedTuple):
+    """The parts of a request body that add to the prompt, in the same form for every provider."""
+
+    functions: list[Schema]
+    """Each has a `name`, and may have a `description` and `parameters` or an `input_schema`."""
+    other_tools: list[Schema]
+    """Tools that the provider defines, and OpenAI's custom tools."""
+    choice: Any
+    """`tool_choice` as given."""
+    schema: Schema | None
+    """The response format: a `schema`, and perhaps a `name` and a `description`."""
+    thinks: bool
+    """Whether Claude's thinking is switched on."""
+    hides_context: bool
+    """Whether the server adds to the prompt something that the request does not show."""
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> Self:
+        """Read a request body. Deferred tools are left out, as they are not in the prompt."""
+        given = (*(body.get("tools") or ()), *(body.get("functions") or ()))
+        tools = [tool for tool in given if not _is_deferred(tool) and "cachePoint" not in tool]
+        thinking = body.get("thinking")
+        return cls(
+            functions=[_function(tool) for tool in tools if _is_function(tool)],
+            other_tools=[tool for tool in tools if not _is_function(tool)],
+            choice=body.get("tool_choice") or body.get("function_call"),
+            schema=_response_schema(body),
+            thinks=isinstance(thinking, Mapping) and thinking.get("type") != "disabled",
+            hides_context=any(map(_is_deferred, given))
+            or any(body.get(key) not in (None, ()) for key in _HIDDEN_CONTEXT),
+        )
+
+    def unseen(self, count: Callable[[str], int]) -> int:
+        """A `Guess` for what the server adds to the prompt, or a plain 0 if it adds nothing."""
+        tokens = Guess(0) if self.hides_context else 0
+        for tool in self.other_tools:
+            kind = str(tool.get("type"))
+            small = kind in ("custom", "namespace") or kind.startswith("tool_search")
+            tokens += Guess((_CLIENT_TOOL if small else _SERVER_TOOL) + count(compact(tool)))
+        return tokens
+
+
+def _is_deferred(tool: Schema) -> bool:
+    return bool(tool.get("defer_loading") or tool.get("function", {}).get("defer_loading"))
+
+
+def _is_function(tool: Schema) -> bool:
+    return tool.get("type", "function") == "function" or "input_schema" in tool
+
+
+def _function(tool: Schema) -> Schema:
+    function: Schema = tool.get("function", tool)
+    return {key: value for key, value in function.items() if key != "cache_control"}
+
+
+def _response_schema(body: Mapping[str, Any]) -> Schema | None:
+    holders = (body.get("text"), body.get("output_config"))
+    nested = next((h["format"] for h in holders if isinstance(h, Mapping) and "format" in h), None)
+    spec = body.get("response_format") or body.get("output_format") or nested
+    if not isinstance(spec, Mapping) or spec.get("type") != "json_schema":
+        return None
+    schema: Schema = spec.get("json_schema", spec)
+    return schema

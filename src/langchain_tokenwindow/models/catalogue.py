@@ -1,0 +1,132 @@
+"""The models that are known by name. A new OpenAI model is one row.
+
+`python -m benchmarks.catalogue` compares the rows with other projects' tables.
+"""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from langchain_tokenwindow.models.names import normalise
+from langchain_tokenwindow.models.spec import Family, Limits
+
+
+class Row(NamedTuple):
+    """The facts about one of OpenAI's models."""
+
+    rules: str
+    """The name of its billing rules in `counting/openai/rules.py`."""
+    limits: Limits
+    effort: str | None = None
+    """How hard it reasons unless told otherwise; `None` if it cannot."""
+    exact: bool = True
+    """Whether those rules reproduce its bills."""
+
+
+_128K = Limits(128_000, None, 16_384)
+_1M = Limits(1_047_576, None, 32_768)
+_200K = Limits(200_000, 200_000, 100_000)
+_CHAT = Limits(128_000, 111_616, 16_384)
+_400K = Limits(400_000, 272_000, 128_000)
+_1050K = Limits(1_050_000, 922_000, 128_000)
+
+# A name takes the longest row that it starts with.
+_ROWS = {
+    "gpt-3.5-turbo gpt-3.5-turbo-1106 gpt-3.5-turbo-0125": Row(
+        "gpt-4-turbo", Limits(16_385, None, 4_096)
+    ),
+    "gpt-3.5-turbo-0301": Row("march-2023", Limits(4_096)),
+    "gpt-3.5-turbo-0613": Row("june-2023", Limits(4_096)),
+    "gpt-3.5-turbo-instruct": Row("june-2023", Limits(4_096), exact=False),
+    "gpt-3.5-turbo-16k": Row("june-2023", Limits(16_384)),
+    "gpt-4": Row("june-2023", Limits(8_192)),
+    "gpt-4-32k": Row("june-2023", Limits(32_768)),
+    "gpt-4-turbo gpt-4-1106 gpt-4-0125 gpt-4-vision": Row(
+        "gpt-4-turbo", Limits(128_000, None, 4_096)
+    ),
+    "gpt-4o chatgpt-4o gpt-4.5 gpt-4o-mini": Row("gpt-4o", _128K),
+    "gpt-4o-2024-05-13": Row("gpt-4o", Limits(128_000, None, 4_096)),
+    "gpt-audio gpt-audio-mini": Row("gpt-4o", _128K, exact=False),
+    "gpt-4.1 gpt-4.1-mini gpt-4.1-nano": Row("gpt-4o", _1M),
+    "o1 o1-pro o3 o3-mini o3-pro": Row("o3", _200K, "medium"),
+    "o1-preview": Row("o1-preview", Limits(128_000, None, 32_768), "medium", exact=False),
+    "o1-mini": Row("o1-preview", Limits(128_000, None, 65_536), "medium", exact=False),
+    "o4-mini codex-mini": Row("o4", _200K, "medium"),
+    "computer-use": Row("o3", Limits(8_192, None, 1_024), "medium", exact=False),
+    "gpt-5 gpt-5-pro gpt-5-mini gpt-5-nano": Row("gpt-5", _400K, "medium"),
+    "gpt-5-chat": Row("gpt-5", _128K),
+    "gpt-5.1 gpt-5.2 gpt-5.4-mini gpt-5.4-nano": Row("gpt-5", _400K, "none"),
+    "gpt-5.1-codex gpt-5.1-codex-mini": Row("gpt-5", _400K, "medium"),
+    "gpt-5.2-pro gpt-5.2-codex gpt-5.3-codex": Row("gpt-5", _400K, "medium"),
+    "gpt-5.1-chat gpt-5.2-chat gpt-5.3-chat": Row("gpt-5", _CHAT, "medium"),
+    "gpt-5.4": Row("gpt-5.4", _1050K, "none"),
+    "gpt-5.4-pro": Row("gpt-5.4", _1050K, "medium"),
+    "gpt-5.5 gpt-5.5-pro": Row("gpt-5", _1050K, "medium"),
+    "gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna": Row("gpt-5", _1050K, "medium"),
+}
+OPENAI = {name: row for names, row in _ROWS.items() for name in names.split()}
+NEWEST = OPENAI["gpt-5.6"]
+"""The row for an OpenAI model that is newer than this table."""
+
+_AZURE_LIMITS = {_1M: Limits(300_000, None, 32_768)}
+_VERSION = re.compile(
+    r"(-(\d{4}-\d\d-\d\d|\d{4}|preview|latest|vision|codex|max|audio))*([:.].*)?", re.DOTALL
+)
+_OPENAI_STYLE = re.compile(r"(gpt-([5-9]|\d\d)|o[1-9]|gpt-chat|chatgpt)(\.\d+)?(-|$)")
+
+
+class Entry(NamedTuple):
+    """What a name alone says of a model. The fields are those of `ModelSpec`."""
+
+    name: str | None = None
+    family: Family = "template"
+    base: str | None = None
+    limits: Limits = Limits()
+    exact: bool = False
+
+
+@lru_cache(maxsize=512)
+def find(name: str | None, azure: bool = False) -> Entry:
+    """The entry for a name as people write it: dated, fine-tuned, prefixed, in any case."""
+    if not name or not name.strip():
+        return Entry()
+    bare = normalise(name)
+    if bases := [base for base in OPENAI if re.match(rf"{re.escape(base)}($|[-:]|\.ft)", bare)]:
+        base = max(bases, key=len)
+        row = OPENAI[base]
+        limits = _AZURE_LIMITS.get(row.limits, row.limits) if azure else row.limits
+        # An unfamiliar ending may be another model.
+        familiar = _VERSION.fullmatch(bare, len(base)) is not None
+        return Entry(bare, "openai", base, limits, row.exact and familiar)
+    listed, window = _look_up(name.strip().lower(), bare)
+    if _OPENAI_STYLE.match(bare):
+        # genai-prices has only the window, of which these models keep a part for output.
+        limits = next((x for x in (_400K, _1050K) if x.window == window), Limits(window))
+        return Entry(bare, "openai", listed or bare, limits)
+    family: Family = "claude" if "claude" in bare else "gemini" if "gemini" in bare else "template"
+    return Entry(name.strip(), family, listed, Limits(window))
+
+
+def _look_up(name: str, bare: str) -> tuple[str | None, int | None]:
+    """A model's id and window in the table that genai-prices ships."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    def listed(model: str, provider: str | None = None) -> tuple[str, str, int | None] | None:
+        try:
+            host, entry = get_snapshot().find_provider_model(model, None, provider, None)
+        except LookupError:
+            return None
+        return host.id, entry.id, entry.context_window
+
+    prefix, _, rest = name.replace("/", ":", 1).partition(":")
+    spellings = (
+        *((name, None), (rest, prefix), (rest, None)),
+        *((bare, None), (name, "aws"), (name, "openrouter")),
+    )
+    entries = [entry for spelling in spellings if spelling[0] and (entry := listed(*spelling))]
+    if not entries:
+        return None, None
+    host, model_id, _ = entries[0]
+    # OpenRouter's listing often has a window that the maker's own lacks.
+    entries += filter(None, [listed(f"{host}/{model_id}", "openrouter")])
+    return model_id, next((window for _, _, window in entries if window), None)
