@@ -5,7 +5,6 @@ import re
 import threading
 import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import chain
 
 import regex
@@ -69,37 +68,42 @@ def terms(text: str) -> list[str]:
 
 
 def terms_of(words: list[str], unspaced: str) -> list[str]:
-    if max(map(len, words), default=0) > _LONGEST_WORD:
-        words = [word[:_LONGEST_WORD] for word in words]
-    found = list(chain.from_iterable(map(_word_terms, words)))
-    if unspaced:
-        # With no dictionary to find words by, pairs of neighbouring letters stand in for them.
-        text = _STOP_PHRASE.sub(" ", unspaced)
-        for run in text.split():
-            found += _pairs(run if run.isalpha() else _CLUSTER.findall(run))
-        found += [PART + letter for letter in _HAN.findall(text)]
-    return found
+    """The terms in what `split` returned."""
+    # No cache outlives the call, since it would keep the words of deleted conversations.
+    known = {word: word_terms(word) for word in set(words)}
+    return [*chain.from_iterable(map(known.__getitem__, words)), *unspaced_terms(unspaced)]
+
+
+def unspaced_terms(unspaced: str) -> list[str]:
+    """The terms of text without spaces. Pairs of neighbouring letters stand in for its words."""
+    if not unspaced:
+        return []
+    text, found = _STOP_PHRASE.sub(" ", unspaced), list[str]()
+    for run in text.split():
+        found += _pairs(run if run.isalpha() else _CLUSTER.findall(run))
+    return found + [PART + letter for letter in _HAN.findall(text)]
 
 
 def _pairs(letters: Sequence[str]) -> Iterable[str]:
     return map(operator.add, letters, letters[1:])
 
 
-@lru_cache(maxsize=1 << 15)  # Words are of bounded length, so this is bounded in bytes too.
-def _word_terms(word: str) -> tuple[str, ...]:
+def word_terms(word: str) -> tuple[str, ...]:
+    """The terms of one folded word: its stem and its opening letters, or none for a stop word."""
+    word = word[:_LONGEST_WORD]
     if word in STOP_WORDS or word.endswith("n't"):
         return ()
     if "'" in word:
         pieces = (piece for piece in word.split("'") if piece and piece not in CLITICS)
-        return tuple(chain.from_iterable(map(_word_terms, pieces)))
+        return tuple(chain.from_iterable(map(word_terms, pieces)))
     if word.isdecimal():
         word = "".join(str(int(digit)) for digit in word)
         return (word, PART + word)  # Numbers that only start alike have nothing in common.
-    script = unicodedata.name(word[0], "?").split()[0]
+    script = "LATIN" if word.isascii() else unicodedata.name(word[0], "?").split()[0]
     if script == "HANGUL":
         stem = _KOREAN_ENDING.sub("", word)
         return () if stem in STOP_WORDS else (*(list(_pairs(stem)) or [stem]), PART + stem[0])
-    if script in ("LATIN", "GREEK"):
+    if script in ("LATIN", "GREEK") and not word.isascii():
         word = _MARK.sub("", unicodedata.normalize("NFD", word))
     stem = _stem(IRREGULAR.get(word, word), _SNOWBALL[script]) if script in _SNOWBALL else word
     if script in ("ARABIC", "HEBREW"):  # Articles and prepositions join the front of a word.

@@ -1,0 +1,57 @@
+"""However an index was put together, it scores as a new one of the same texts does."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from langchain_tokenwindow.strategies.relevance.bm25 import TextIndex
+from langchain_tokenwindow.strategies.relevance.postings import Postings
+
+WORDS = ["cat", "dog", "fox", "owl", "the"]
+TEXTS = st.lists(st.lists(st.sampled_from(WORDS), max_size=6).map(" ".join), max_size=12)
+ASKED = dict.fromkeys([*WORDS, "yak"], 1.0)
+
+
+def test_search_gives_the_matching_rows_best_first():
+    index = TextIndex.of(["The cat sleeps.", "Dogs bark.", "", "A dog barked at the cat."])
+    assert index.search("barking dogs") == [1, 3]
+    assert index.search("barking dogs", limit=1) == [1]
+    assert index.search("the") == index.search("zebra") == TextIndex.of([]).search("cat") == []
+
+
+def test_the_score_is_bm25():
+    # Each word gives two terms, so the lengths are 6 and 2.
+    scores = TextIndex.of(["cat cat dog", "fox"]).match({"cat": 1.0}).scores
+    expected = math.log(3 / 1.5) * 2 / (2 + 1.2 * (0.1 + 0.9 * 6 / 4))
+    assert scores.tolist() == pytest.approx([expected, 0])
+
+
+@settings(max_examples=60, derandomize=True)
+@given(st.lists(TEXTS, min_size=1, max_size=5), st.randoms(), st.booleans(), st.booleans())
+def test_joining_and_selecting_change_no_score(batches, random, merge, compact):
+    index, texts = TextIndex.of([]), []
+    for batch in batches:
+        index, texts = TextIndex.join([index, TextIndex.of(batch)], merge=merge), texts + batch
+        rows = random.sample(range(len(texts)), random.randint(len(texts) // 2, len(texts)))
+        index, texts = index.select(np.array(rows, int)), [texts[row] for row in rows]
+        index = index.compacted() if compact else index
+        for found_in in (None, range(2, 4)):
+            ours, new = (i.match(ASKED, found_in=found_in) for i in (index, TextIndex.of(texts)))
+            assert (ours.weights, ours.scores.tolist()) == (new.weights, new.scores.tolist())
+
+
+def test_an_index_that_grows_keeps_few_parts():
+    index = TextIndex.of([])
+    for number in range(500):
+        index = TextIndex.join([index, TextIndex.of([f"cat {number}"])])
+    assert len(index.parts) <= 5
+
+
+@given(TEXTS)
+def test_postings_are_read_back_as_they_were_saved(texts):
+    (postings,) = TextIndex.of(texts).parts
+    read = Postings.from_bytes(postings.to_bytes(), len(texts))
+    assert read.packed.tolist() == postings.packed.tolist()
