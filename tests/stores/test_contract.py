@@ -156,7 +156,7 @@ def test_only_idle_conversations_expire(store, monkeypatch):
 
 def test_a_conversation_resumed_during_a_sweep_stays(own_store, monkeypatch):
     own_store.append("ana", turn(1))
-    monkeypatch.setattr(own_store, "_idle", lambda before: ["ana"])
+    monkeypatch.setattr(own_store._backend, "find", lambda before, owner: ["ana"])
     assert own_store.expire(3600) == 0
     assert own_store.read("ana").length == 2
 

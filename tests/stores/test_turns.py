@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
 from langchain_tokenwindow.adapters import stored
-from langchain_tokenwindow.stores import backend, open_store
+from langchain_tokenwindow.stores import builtin, open_store
 from langchain_tokenwindow.stores.sql import _READ
 from tests.stores.helpers import run_processes, turn, turns_in
 
@@ -33,8 +33,8 @@ def window():
 @pytest.fixture
 def decoded(monkeypatch):
     """Every message that is read from a store."""
-    bodies, decode = [], backend.decode
-    monkeypatch.setattr(backend, "decode", lambda body: bodies.append(body) or decode(body))
+    bodies, decode = [], builtin.decode
+    monkeypatch.setattr(builtin, "decode", lambda body: bodies.append(body) or decode(body))
     return bodies
 
 
@@ -123,9 +123,11 @@ async def test_async_calls_leave_the_event_loop_free(own_store, model, window, m
 
         return call
 
-    names = {"_read", "_append", "_remove"}
-    for name in [*names, "_get_notes", "_put_notes"]:
-        monkeypatch.setattr(own_store, name, watched(name, getattr(own_store, name)))
+    names = {"read", "write", "remove"}
+    for name in [*names, "get_notes", "put_notes"]:
+        monkeypatch.setattr(
+            own_store._backend, name, watched(name, getattr(own_store._backend, name))
+        )
     chat = RunnableWithMemory(model, window, store=own_store)
     await chat.ainvoke("Hello", ANA)
     assert [chunk async for chunk in chat.astream("Again", ANA)]

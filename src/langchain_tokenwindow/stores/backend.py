@@ -1,39 +1,154 @@
-"""What the built-in stores share: checking, encoding and naming. They only move bytes."""
+"""What a database must do for a built-in store. A backend only moves bytes, atomically.
+
+Terms, as in docs/storage-format.md: a *slot* is the `label` of a session id, and a *token* is a
+random name for one write. Each message carries the token of the write that put it where it is.
+"""
 
 import re
-import time
-from abc import abstractmethod
-from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from hashlib import sha256
-from operator import index
-from secrets import token_hex
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from langchain_tokenwindow.stores.base import (
-    Listing,
-    Page,
-    SessionId,
-    Store,
-    StoreError,
-    session_key,
-)
-from langchain_tokenwindow.stores.codec import decode, encode, to_bytes, to_text
-from langchain_tokenwindow.transcript.messages import as_messages
+from langchain_tokenwindow.stores.codec import to_bytes
+from langchain_tokenwindow.stores.types import StoreError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-# Beyond any real position or rank, and exact in the floats that Redis scripts compute with.
-_FAR = 2**53
+FAR = 2**53
+"""Beyond any real position, rank or time, and exact in the floats that Redis scripts use."""
+
 _is_plain = re.compile(r"[\w.:@-]{1,128}", re.ASCII).fullmatch
 
 
-class Entry(NamedTuple):
-    """A conversation in a listing."""
+class Row(NamedTuple):
+    """A stored message."""
 
-    session_id: bytes
+    token: str
+    created: int | None
+    """Microseconds since 1970."""
+    body: bytes
+
+
+class Rows(NamedTuple):
+    """A run of stored messages. The defaults describe a conversation that does not exist."""
+
+    epoch: str = ""
+    length: int = 0
+    owner: str | None = None
+    token_before: str = ""
+    """The token of the message just before the run."""
+    rows: tuple[Row, ...] = ()
+
+
+class Header(NamedTuple):
+    """A conversation without its messages and notes."""
+
+    session_id: str
+    epoch: str
     length: int
     updated: float
+    owner: str | None
+    title: str | None
+    last_token: str
+
+
+class Prefix(NamedTuple):
+    """A condition: the conversation is in this epoch, and its first `length` messages are as read.
+
+    They are if the last of them still has this token.
+    """
+
+    epoch: str
+    length: int = 0
+    token: str = ""
+
+
+class Write(NamedTuple):
+    """What every write needs to know."""
+
+    session_id: str
+    token: str
+    """Also the epoch, if this write creates the conversation."""
+    now: float
+
+    @property
+    def slot(self) -> str:
+        return label(self.session_id)
+
+
+class Backend(ABC):
+    """A database of encoded messages. Each method is atomic and safe to call from any thread."""
+
+    @abstractmethod
+    def read(self, slot: str, start: int, stop: int) -> Rows:
+        """Read `rows[start:stop]`."""
+
+    @abstractmethod
+    def write(
+        self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
+    ) -> Header | None:
+        """Remove the messages at some positions, then append others.
+
+        Messages after the removed ones move up and take the write's token. Notes that cover a
+        removed or moved message are deleted.
+
+        Args:
+            write: The write.
+            rows: What to append.
+            expected: A condition. Without one, nothing is removed, and a conversation that does
+                not exist is created.
+            remove: The positions. They may run past the end.
+
+        Returns:
+            The new header, or `None` if the condition failed.
+        """
+
+    @abstractmethod
+    def update(self, write: Write, owner: str | None, title: str | None, *, claim: bool) -> Header:
+        """Create the conversation if need be, and set the fields that are not `None`.
+
+        With `claim`, an owner that is already set stays.
+        """
+
+    @abstractmethod
+    def copy(self, slot: str, expected: Prefix, length: int, write: Write) -> bool:
+        """Create a conversation from another's owner, title, first messages and their notes.
+
+        Returns False if the source is not as expected, or if the new conversation exists.
+        """
+
+    @abstractmethod
+    def find(self, before: float, owner: str | None) -> Iterable[str]:
+        """The slots of the conversations last written before a time, of one owner or of any."""
+
+    @abstractmethod
+    def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
+        """Remove those of the conversations that `find` would still give, and return them."""
+
+    @abstractmethod
+    def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
+        """List the conversations that have messages, of one owner or of any, newest first."""
+
+    @abstractmethod
+    def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
+        """Fetch the notes with these labels."""
+
+    @abstractmethod
+    def put_notes(
+        self, slot: str, expected: Prefix, notes: dict[str, bytes], rank: int, covers: int
+    ) -> None:
+        """Keep the notes that outrank those there. `covers` is capped at the length."""
+
+    @abstractmethod
+    def delete_notes(self, slot: str, epoch: str, names: list[str]) -> None:
+        """Delete the notes with these labels."""
+
+    def scrub(self) -> None:  # noqa: B027 (only SQLite's files are ours to rewrite)
+        """Take removed text out of the database's files."""
+
+    def close(self) -> None:  # noqa: B027 (memory has nothing to release)
+        """Release connections."""
 
 
 def label(name: str) -> str:
@@ -41,107 +156,23 @@ def label(name: str) -> str:
     return name if _is_plain(name) else "#" + sha256(to_bytes(name)).hexdigest()
 
 
-def check_version(found: object, where: str) -> None:
-    if str(found) != str(FORMAT_VERSION):
+def check_version(found: object, where: str) -> int:
+    """Return a database's format version, or raise `StoreError` if this release cannot open it."""
+    if str(found) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise StoreError(
-            f"{where} holds conversations in format {found}, and this release reads format "
+            f"{where} holds conversations in format {found}, and this release reads formats up to "
             f"{FORMAT_VERSION}. Nothing was changed. Upgrade langchain-tokenwindow."
         )
+    return int(str(found))
 
 
-def newest_first(entries: Iterable[Entry], limit: int, offset: int) -> list[Entry]:
-    ordered = sorted(entries, key=lambda entry: (-entry.updated, entry.session_id))
+def matches(header: Header, before: float, owner: str | None) -> bool:
+    """Whether `Backend.find` gives this conversation."""
+    return header.updated < before and owner in (None, header.owner)
+
+
+def newest_first(headers: Iterable[Header], limit: int, offset: int) -> list[Header]:
+    """One page of a listing."""
+    listed = (header for header in headers if header.length)
+    ordered = sorted(listed, key=lambda header: (-header.updated, header.session_id))
     return ordered[offset : offset + limit]
-
-
-class Backend(Store):
-    """A store of encoded messages. A `slot` is the `label` of a session id."""
-
-    def read(self, session_id: SessionId, start: int = 0, stop: int | None = None) -> Page:
-        start, stop = _clamp(start), _FAR if stop is None else _clamp(stop)
-        epoch, length, bodies = self._read(_slot(session_id), start, stop)
-        span = range(length)[start:stop]
-        if len(bodies) != len(span):
-            raise StoreError(
-                f"Some of this conversation is missing from {self!r}. Restore or clear it."
-            )
-        return Page(epoch, length, span.start, list(map(decode, bodies)))
-
-    def append(self, session_id: SessionId, messages: Any) -> str:
-        key = session_key(session_id)
-        bodies = list(map(encode, as_messages(messages)))
-        if not bodies:
-            return self.read(key, 0, 0).epoch
-        return self._append(label(key), to_bytes(key), bodies, token_hex(12), time.time())
-
-    def clear(self, session_id: SessionId) -> None:
-        self._remove([_slot(session_id)], _FAR)
-
-    def get_notes(
-        self, session_id: SessionId, epoch: str, keys: Iterable[str]
-    ) -> list[bytes | None]:
-        slot, names = _slot(session_id), list(map(label, keys))
-        return self._get_notes(slot, epoch, names) if epoch and names else [None] * len(names)
-
-    def put_notes(
-        self, session_id: SessionId, epoch: str, values: Mapping[str, bytes], *, rank: int = 0
-    ) -> None:
-        slot = _slot(session_id)
-        if abs(index(rank)) > _FAR:
-            raise ValueError(f"A rank must lie within ±2**53, got {rank}.")
-        notes = {label(key): bytes(memoryview(value)) for key, value in values.items()}
-        if epoch and notes:
-            self._put_notes(slot, epoch, notes, index(rank))
-
-    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
-        limit, offset = _FAR if limit is None else _clamp(limit), _clamp(offset)
-        if limit < 0 or offset < 0:
-            raise ValueError(f"limit and offset cannot be negative, got {min(limit, offset)}.")
-        return [
-            Listing(to_text(session_id), length, datetime.fromtimestamp(updated, UTC))
-            for session_id, length, updated in self._list(limit, offset)
-        ]
-
-    def expire(self, idle: timedelta | float) -> int:
-        seconds = idle.total_seconds() if isinstance(idle, timedelta) else idle
-        if not seconds > 0:
-            raise ValueError(f"idle must be a positive time, got {idle!r}.")
-        before = max(time.time() - seconds, 0)
-        slots = sorted(self._idle(before))  # One order, so that two sweeps cannot deadlock.
-        # In batches, so that no turn waits for the whole sweep.
-        return sum(self._remove(slots[at : at + 100], before) for at in range(0, len(slots), 100))
-
-    @abstractmethod
-    def _read(self, slot: str, start: int, stop: int) -> tuple[str, int, list[bytes]]:
-        """The epoch, the length and `bodies[start:stop]`."""
-
-    @abstractmethod
-    def _append(
-        self, slot: str, session_id: bytes, bodies: list[bytes], token: str, now: float
-    ) -> str:
-        """Return the epoch. `token` is unique to this call, and is a new conversation's epoch."""
-
-    @abstractmethod
-    def _remove(self, slots: list[str], before: float) -> int:
-        """Remove those that were last written before that time, and count them."""
-
-    @abstractmethod
-    def _idle(self, before: float) -> Iterable[str]:
-        """The slots that were last written before that time."""
-
-    @abstractmethod
-    def _list(self, limit: int, offset: int) -> list[Entry]: ...
-
-    @abstractmethod
-    def _get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]: ...
-
-    @abstractmethod
-    def _put_notes(self, slot: str, epoch: str, notes: dict[str, bytes], rank: int) -> None: ...
-
-
-def _slot(session_id: SessionId) -> str:
-    return label(session_key(session_id))
-
-
-def _clamp(position: int) -> int:
-    return max(-_FAR, min(index(position), _FAR))

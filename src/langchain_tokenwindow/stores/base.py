@@ -2,136 +2,350 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
-from numbers import Integral
+from types import EllipsisType
 from typing import Any, Self
 from uuid import UUID
 
-from langchain_core.messages import BaseMessage
-
 from langchain_tokenwindow.bridge import offload
+from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.stores.types import Listing, Page, SessionId, StoreError, session_key
 
-SessionId = str | int | UUID
+__all__ = ["Listing", "Page", "SessionId", "Store", "StoreError", "cache_of", "session_key"]
 
-MAX_SESSION_ID = 65_536
-
-
-class StoreError(RuntimeError):
-    """A store could not be reached, read or written."""
-
-
-@dataclass(frozen=True, slots=True)
-class Page:
-    """A run of messages, and the state of their conversation at the same instant."""
-
-    epoch: str
-    """Random, and new after a clear. Within one epoch messages are only ever added."""
-    length: int
-    """How many messages the whole conversation has."""
-    start: int
-    """The position of `messages[0]`."""
-    messages: list[BaseMessage]
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """One entry in a store's listing."""
-
-    session_id: str
-    length: int
-    updated_at: datetime
-
-
-def session_key(session_id: object) -> str:
-    """The one spelling of a session id: `7` and `"7"` agree, as do a UUID and its string."""
-    if isinstance(session_id, str):
-        key = str.__str__(session_id)  # The text itself, even for a member of an enum.
-    elif isinstance(session_id, UUID):
-        key = str(session_id)
-    elif isinstance(session_id, Integral) and not isinstance(session_id, bool):
-        key = str(int(session_id))
-    elif session_id is None:
-        key = ""
-    else:
-        raise TypeError(
-            f"A session_id must be a string, an integer or a UUID, got {type(session_id).__name__}."
-        )
-    if not key:
-        raise ValueError(f"The session_id is {session_id!r}. Give each conversation its own id.")
-    if len(key) > MAX_SESSION_ID:
-        raise ValueError(f"A session_id has at most {MAX_SESSION_ID:,} characters: {len(key):,}.")
-    return key
+CACHE_BYTES = 256 * 2**20
+"""The size of each store's cache."""
 
 
 class Store(ABC):
-    """Append-only conversations, each with notes that are derived from it.
+    """Conversations, each with its messages and the notes that are derived from them.
 
-    Methods block, and must be safe to call from many threads. The async twins run them on a
-    worker thread, so a subclass writes each one once.
+    A store of your own writes `read`, `append`, `clear`, `get_notes` and `put_notes`. They block,
+    and must be safe to call from many threads. The async twins run them on a worker thread. What
+    cannot be built from those five raises `NotImplementedError` until you write it too.
+
+    Any method raises `StoreError` if the database cannot be reached, read or written.
+
+    Example:
+        ```python
+        store = open_store("sqlite:///chat.db")
+        store.append("trip", [("user", "Plan a day in Kyoto."), ("ai", "Start at Fushimi Inari.")])
+        store.update("trip", owner="ana", title="Kyoto")
+        store.fork("trip", "trip-2", at=1)
+        print([found.title for found in store.conversations(owner="ana")])
+        ```
     """
 
     @abstractmethod
     def read(self, session_id: SessionId, start: int = 0, stop: int | None = None) -> Page:
-        """Read `transcript[start:stop]` as new objects, from one consistent snapshot.
+        """Read `messages[start:stop]` as new objects, from one consistent snapshot.
 
-        A conversation that does not exist has the epoch `""` and the length 0.
+        Returns:
+            The page. A conversation that does not exist has the epoch `""` and the length 0.
         """
 
     @abstractmethod
     def append(self, session_id: SessionId, messages: Any) -> str:
-        """Add all of the messages or none of them, and return the conversation's epoch."""
+        """Add all of the messages or none of them.
+
+        Args:
+            session_id: The conversation, which is created if it does not exist.
+            messages: Anything that LangChain takes as messages. Each is stored with the time in
+                its `response_metadata["created_at"]`, or else the present time.
+
+        Returns:
+            The conversation's epoch.
+
+        Raises:
+            TypeError: A message holds a value that would not come back as it is.
+            ValueError: A message is too large or too deeply nested, or its time is not a time.
+        """
 
     @abstractmethod
     def clear(self, session_id: SessionId) -> None:
-        """Remove a conversation's messages and notes."""
+        """Remove a conversation, if it exists: its messages, notes, owner and title."""
 
     @abstractmethod
     def get_notes(
         self, session_id: SessionId, epoch: str, keys: Iterable[str]
     ) -> list[bytes | None]:
-        """Fetch derived data, such as summaries and embeddings, with `None` for what is absent."""
+        """Fetch derived data, such as summaries and embeddings.
+
+        Returns:
+            A value for each key. It is `None` if there is no such note, or if the epoch is over.
+        """
 
     @abstractmethod
     def put_notes(
         self, session_id: SessionId, epoch: str, values: Mapping[str, bytes], *, rank: int = 0
     ) -> None:
-        """Keep derived data, unless the conversation has left that epoch.
+        """Keep data that is derived from the whole conversation, unless the epoch is over.
 
-        A note that exists is replaced only by one of a strictly higher rank.
+        A note that exists is replaced only by one of a strictly higher rank, atomically.
         """
 
-    def conversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
-        """List conversations, the most recently written first."""
-        raise NotImplementedError(f"{type(self).__name__} cannot list its conversations.")
+    def put_derived(
+        self,
+        session_id: SessionId,
+        epoch: str,
+        values: Mapping[str, bytes],
+        *,
+        covers: int,
+        key: str,
+        rank: int = 0,
+    ) -> None:
+        """Keep notes that are derived from only the first messages, for as long as those stay.
+
+        Args:
+            session_id: The conversation.
+            epoch: As in `put_notes`.
+            values: As in `put_notes`.
+            covers: How many messages the notes are derived from. 0 is for notes that hold no text.
+            key: The key of those messages, from `Page.keys`. If it has changed, nothing is kept.
+            rank: As in `put_notes`.
+        """
+        self.put_notes(session_id, epoch, values, rank=rank)
+
+    def delete_notes(self, session_id: SessionId, epoch: str, keys: Iterable[str]) -> None:  # noqa: B027
+        """Drop notes that are no longer needed. A store that cannot may keep them."""
+
+    def begin_turn(self, session_id: SessionId, *, owner: SessionId | None = None) -> str:
+        """Check a conversation's owner and give its epoch, without reading any message.
+
+        A built-in store creates the conversation, empty, if it does not exist. That lets `clear`
+        and `erase` win over a first turn too.
+
+        Args:
+            session_id: The conversation.
+            owner: Who is asking. A conversation that has no owner becomes theirs.
+
+        Returns:
+            The epoch to pass to `save_turn`.
+
+        Raises:
+            PermissionError: The conversation has another owner.
+        """
+        if owner is not None:
+            raise self._lacks("keep a conversation's owner", "begin_turn")
+        return self.read(session_id, 0, 0).epoch
+
+    def save_turn(
+        self,
+        session_id: SessionId,
+        messages: Any,
+        *,
+        epoch: str,
+        replace_from: tuple[int, str] | None = None,
+    ) -> bool:
+        """Append a turn, unless the conversation was cleared or erased since the turn began.
+
+        Args:
+            session_id: The conversation.
+            messages: As in `append`.
+            epoch: The epoch in which the turn began.
+            replace_from: A position, and the key of the messages before it. Everything from that
+                position on is removed in the same atomic step. Without it the turn goes at the
+                end, even if another worker has added or removed messages meanwhile.
+
+        Returns:
+            False if the epoch is over, in which case nothing was written.
+
+        Raises:
+            StoreError: The messages before `replace_from` have changed. Nothing was written.
+        """
+        if replace_from is not None:
+            raise self._lacks("replace messages", "save_turn")
+        # The epoch "" says nothing: another first turn may have created the conversation since.
+        if epoch and self.read(session_id, 0, 0).epoch != epoch:
+            return False
+        self.append(session_id, messages)
+        return True
+
+    def locate(self, session_id: SessionId, at: int | str | UUID) -> int:
+        """Find the position at which `rewind` or `fork` would cut.
+
+        Args:
+            session_id: The conversation.
+            at: A position, negative from the end, or a message's id. Of several messages with
+                that id, the last is meant.
+
+        Returns:
+            How many messages come before the cut. A cut between tool calls and their results
+            moves back to before the calls.
+
+        Raises:
+            ValueError: There is no such position or message.
+        """
+        raise self._lacks("rewind a conversation", "locate")
+
+    def rewind(self, session_id: SessionId, to: int | str | UUID) -> None:
+        """Remove a message and all that follow it, with the notes derived from them, atomically.
+
+        Args:
+            session_id: The conversation.
+            to: The first message to remove, as in `locate`.
+
+        Raises:
+            ValueError: There is no such position or message.
+        """
+        raise self._lacks("rewind a conversation", "rewind")
+
+    def fork(
+        self, session_id: SessionId, new_id: SessionId, at: int | str | UUID | None = None
+    ) -> None:
+        """Copy a conversation, with its owner, title, times and the notes that still hold.
+
+        Args:
+            session_id: The conversation to copy. It does not change.
+            new_id: The id of the copy.
+            at: The first message to leave out, as in `locate`. By default all are copied.
+
+        Raises:
+            ValueError: There is no such conversation, position or message, or `new_id` is in use.
+        """
+        raise self._lacks("fork a conversation", "fork")
+
+    def delete_turn(self, session_id: SessionId, at: int | str | UUID) -> None:
+        """Remove one question with its tool rounds and its reply, atomically.
+
+        Later messages move up. Notes derived from the turn or from later messages are removed.
+
+        Args:
+            session_id: The conversation.
+            at: The position or id of any message of the turn.
+
+        Raises:
+            ValueError: There is no such message, or it is one of the leading system messages.
+        """
+        raise self._lacks("delete a turn", "delete_turn")
+
+    def update(
+        self,
+        session_id: SessionId,
+        *,
+        owner: SessionId | EllipsisType = ...,
+        title: str | EllipsisType | None = ...,
+    ) -> None:
+        """Set a conversation's owner, its title or both. What is left out stays as it is.
+
+        Args:
+            session_id: The conversation, which is created empty if it does not exist.
+            owner: The new owner, in place of any other.
+            title: The new title, or `None` for no title.
+        """
+        raise self._lacks("keep a conversation's owner or title", "update")
+
+    def conversations(
+        self, *, owner: SessionId | EllipsisType = ..., limit: int | None = None, offset: int = 0
+    ) -> list[Listing]:
+        """List the conversations that have messages, the most recently written first.
+
+        Args:
+            owner: Whose to list. Leave it out to list everyone's.
+            limit: The most to give.
+            offset: How many to skip.
+
+        Raises:
+            ValueError: `owner` is `None`, so that a missing user is never shown everyone's.
+        """
+        raise self._lacks("list its conversations", "conversations")
+
+    def erase(self, owner: SessionId) -> int:
+        """Clear all of an owner's conversations. On SQLite their text also leaves the file.
+
+        Returns:
+            How many conversations with messages were cleared.
+        """
+        raise self._lacks("erase an owner's conversations", "erase")
 
     def expire(self, idle: timedelta | float) -> int:
-        """Clear the conversations with no new message for this long (or this many seconds).
+        """Clear idle conversations. Nothing expires unless this is called.
 
-        Returns how many were cleared. Nothing expires unless this is called.
+        Args:
+            idle: How long a conversation's messages must have been unchanged. A number is seconds.
+
+        Returns:
+            How many conversations with messages were cleared.
         """
-        raise NotImplementedError(f"{type(self).__name__} cannot expire its conversations.")
+        raise self._lacks("expire its conversations", "expire")
 
     def close(self) -> None:  # noqa: B027 (not every store has something to release)
         """Release connections. Others may share the store, so using it again reconnects."""
 
     async def aread(self, session_id: SessionId, start: int = 0, stop: int | None = None) -> Page:
+        """Read `messages[start:stop]`. The async twin of `read`."""
         return await offload(self.read, session_id, start, stop)
 
     async def aappend(self, session_id: SessionId, messages: Any) -> str:
+        """Add all of the messages or none, and give the epoch. The async twin of `append`."""
         return await offload(self.append, session_id, messages)
 
     async def aclear(self, session_id: SessionId) -> None:
+        """Remove a conversation. The async twin of `clear`."""
         await offload(self.clear, session_id)
 
-    async def aconversations(self, *, limit: int | None = None, offset: int = 0) -> list[Listing]:
-        return await offload(partial(self.conversations, limit=limit, offset=offset))
+    async def abegin_turn(self, session_id: SessionId, *, owner: SessionId | None = None) -> str:
+        """Check a conversation's owner and give its epoch. The async twin of `begin_turn`."""
+        return await offload(partial(self.begin_turn, session_id, owner=owner))
+
+    async def asave_turn(
+        self,
+        session_id: SessionId,
+        messages: Any,
+        *,
+        epoch: str,
+        replace_from: tuple[int, str] | None = None,
+    ) -> bool:
+        """Append a turn, unless its epoch is over. The async twin of `save_turn`."""
+        save = partial(self.save_turn, epoch=epoch, replace_from=replace_from)
+        return await offload(save, session_id, messages)
+
+    async def alocate(self, session_id: SessionId, at: int | str | UUID) -> int:
+        """Find the position at which a rewind would cut. The async twin of `locate`."""
+        return await offload(self.locate, session_id, at)
+
+    async def arewind(self, session_id: SessionId, to: int | str | UUID) -> None:
+        """Remove a message and all that follow it. The async twin of `rewind`."""
+        await offload(self.rewind, session_id, to)
+
+    async def afork(
+        self, session_id: SessionId, new_id: SessionId, at: int | str | UUID | None = None
+    ) -> None:
+        """Copy a conversation, or its messages before `at`. The async twin of `fork`."""
+        await offload(self.fork, session_id, new_id, at)
+
+    async def adelete_turn(self, session_id: SessionId, at: int | str | UUID) -> None:
+        """Remove the turn that holds a message. The async twin of `delete_turn`."""
+        await offload(self.delete_turn, session_id, at)
+
+    async def aupdate(
+        self,
+        session_id: SessionId,
+        *,
+        owner: SessionId | EllipsisType = ...,
+        title: str | EllipsisType | None = ...,
+    ) -> None:
+        """Set a conversation's owner, its title or both. The async twin of `update`."""
+        await offload(partial(self.update, session_id, **_given(owner=owner, title=title)))
+
+    async def aconversations(
+        self, *, owner: SessionId | EllipsisType = ..., limit: int | None = None, offset: int = 0
+    ) -> list[Listing]:
+        """List conversations, the most recent first. The async twin of `conversations`."""
+        options = _given(owner=owner, limit=limit, offset=offset)
+        return await offload(partial(self.conversations, **options))
+
+    async def aerase(self, owner: SessionId) -> int:
+        """Clear all of an owner's conversations, and count them. The async twin of `erase`."""
+        return await offload(self.erase, owner)
 
     async def aexpire(self, idle: timedelta | float) -> int:
+        """Clear idle conversations, and count them. The async twin of `expire`."""
         return await offload(self.expire, idle)
 
     async def aclose(self) -> None:
+        """Release connections. The async twin of `close`."""
         await offload(self.close)
 
     def __enter__(self) -> Self:
@@ -139,3 +353,44 @@ class Store(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # A store stands for a database, so a copy of a chain keeps the same conversations.
+        return self
+
+    def _lacks(self, ability: str, method: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} cannot {ability}. Write its {method}() method, or use a "
+            "built-in store."
+        )
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """The options that were not left out. A user's own method may not take the others."""
+    return {name: value for name, value in options.items() if value is not ...}
+
+
+class _StoreCache(SizedCache[Any]):
+    """A cache that knows which store object it belongs to, and is pickled as `None`."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(CACHE_BYTES)
+        self.store_id = id(store)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def cache_of(store: Store) -> SizedCache[Any]:
+    """Give this process's cache for what was read or derived from one store object.
+
+    A conversation's entry has the key `session_key(session_id)`, and an owner's has the key
+    `("owner", owner)`. A built-in store drops both when it removes any of their messages.
+    """
+    # On the instance, so that it dies with the store even if its entries refer to the store.
+    # `vars` also works on a frozen dataclass, and `Store` gives a slotted one a `__dict__`.
+    attributes = vars(store)
+    cache: _StoreCache | None = attributes.get("_tokenwindow_cache")
+    if cache is None or cache.store_id != id(store):
+        cache = attributes["_tokenwindow_cache"] = _StoreCache(store)
+    return cache

@@ -4,8 +4,8 @@ import json
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.stores.base import StoreError
 from langchain_tokenwindow.stores.records import from_record, to_record
+from langchain_tokenwindow.stores.types import StoreError
 from langchain_tokenwindow.stores.values import TAG, pack, unpack
 
 MAX_MESSAGE_BYTES = 256 * 2**20

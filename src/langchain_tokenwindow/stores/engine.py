@@ -13,9 +13,11 @@ import sqlalchemy
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
+from langchain_tokenwindow.stores.backend import FORMAT_VERSION
 from langchain_tokenwindow.stores.forks import ForkAware, watch
 from langchain_tokenwindow.stores.passwords import failure, unreadable_url
-from langchain_tokenwindow.stores.sql import Connection, SQLStore, is_set_up, set_up
+from langchain_tokenwindow.stores.schema import migrate, stored_version
+from langchain_tokenwindow.stores.sql import SQLBackend
 from langchain_tokenwindow.stores.sqlite import LOCK_TIMEOUT, when_unlocked
 
 T = TypeVar("T")
@@ -25,7 +27,7 @@ _SET_UP_LOCK = int.from_bytes(b"tokenwin")
 _NETWORK = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
 
 
-def open_postgres(address: str) -> "EngineStore":
+def open_postgres(address: str) -> "EngineBackend":
     """A store with a pool of its own. Whatever driver the URL names, psycopg is used."""
     try:
         url = sqlalchemy.make_url(address)
@@ -43,7 +45,7 @@ def open_postgres(address: str) -> "EngineStore":
         # Prepared statements do not survive a pooler in transaction mode.
         connect_args={"prepare_threshold": None},
     )
-    return EngineStore(engine, owned=True)
+    return EngineBackend(engine, owned=True)
 
 
 @lru_cache(maxsize=64)
@@ -62,15 +64,15 @@ class _Connection:
         self.schema = schemas.get(None)
         self._quoted = self.schema and connection.dialect.identifier_preparer.quote(self.schema)
 
-    def one(self, sql: str, **values: Any) -> list[Any]:
+    def run(self, sql: str, **values: Any) -> list[Any]:
         result = self.raw.execute(_statement(sql, self._quoted), values)
         return list(map(tuple, result.all())) if result.returns_rows else []
 
-    def many(self, sql: str, rows: list[dict[str, Any]]) -> None:
+    def run_many(self, sql: str, rows: list[dict[str, Any]]) -> None:
         self.raw.execute(_statement(sql, self._quoted), rows)
 
 
-class EngineStore(SQLStore, ForkAware):
+class EngineBackend(SQLBackend, ForkAware):
     """Borrows a connection for each call, and leaves the engine's settings as they were."""
 
     def __init__(self, engine: sqlalchemy.Engine, *, owned: bool = False) -> None:
@@ -101,7 +103,7 @@ class EngineStore(SQLStore, ForkAware):
         if self._owned:
             self._engine.dispose()
 
-    def _run(self, work: Callable[[Connection], T], *, write: bool = False) -> T:
+    def _run(self, work: Callable[[_Connection], T], *, write: bool = False) -> T:
         try:
             if not self._ready:
                 self._patiently(self._prepare, write=True)
@@ -145,10 +147,10 @@ class EngineStore(SQLStore, ForkAware):
     def _prepare(self, db: _Connection) -> None:
         if self._postgres:
             # Two sessions can both pass the check in CREATE TABLE IF NOT EXISTS.
-            db.one("SELECT pg_advisory_xact_lock(:key)", key=_SET_UP_LOCK)
+            db.run("SELECT pg_advisory_xact_lock(:key)", key=_SET_UP_LOCK)
         known = sqlalchemy.inspect(db.raw).has_table("tokenwindow_format", db.schema)
-        if not (known and is_set_up(db, repr(self))):
-            set_up(db, "BYTEA" if self._postgres else "BLOB")
+        if not known or stored_version(db, repr(self)) < FORMAT_VERSION:
+            migrate(db, "BYTEA" if self._postgres else "BLOB", repr(self))
 
     def _failure(self, error: Exception, advice: str = "") -> Exception:
         # The driver's own error: SQLAlchemy's would quote the user's messages.

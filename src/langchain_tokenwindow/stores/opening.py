@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
+from langchain_tokenwindow.stores.backend import Backend
 from langchain_tokenwindow.stores.base import Store
+from langchain_tokenwindow.stores.builtin import BuiltInStore
 from langchain_tokenwindow.stores.forks import registry_lock
 from langchain_tokenwindow.stores.memory import InMemoryStore
+from langchain_tokenwindow.stores.sqlite import LOCK_TIMEOUT, SQLiteBackend
 
 _URL = re.compile(r"([a-z][a-z0-9]*)(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
 _EXAMPLES = "'sqlite:///chat.db', 'postgresql://user@host/db' or 'redis://host:6379/0'"
@@ -23,11 +27,58 @@ _open: WeakValueDictionary[Hashable, Store] = WeakValueDictionary()
 _recent: LRUCache[Hashable, Store] = LRUCache(16)
 
 
-def open_store(target: object = None) -> Store:
-    """The store for a URL, the path of a SQLite file, a SQLAlchemy engine or a Redis client.
+class DatabaseStore(BuiltInStore):
+    """A store on a database, as `open_store` gives it.
 
-    The same database gives the same store, and nothing connects until it is used. `None` gives
-    a new `InMemoryStore`.
+    The backend is made on first use. Importing a driver takes a good part of a second, and a
+    store is often opened on an event loop, whereas it is used on worker threads.
+    """
+
+    def __init__(self, name: str, make: Callable[[], Backend], reopen: tuple[Any, ...]) -> None:
+        self._name, self._make, self._reopen = name, make, reopen
+        self._made: dict[None, Backend] = {}
+
+    @property
+    def _backend(self) -> Backend:  # type: ignore[override]
+        # Threads that race here all use the first backend. The others have not connected.
+        return self._made.get(None) or self._made.setdefault(None, self._make())
+
+    def close(self) -> None:
+        if self._made:
+            super().close()
+
+    def __repr__(self) -> str:
+        return repr(self._backend) if self._made else f"<{self._name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._reopen:
+            raise TypeError(
+                f"Cannot pickle {self!r}: the settings of your engine or client would be lost. "
+                "Open the store from a URL."
+            )
+        return self._reopen
+
+
+def open_store(target: object = None) -> Store:
+    """Give the store for a database. Nothing connects or blocks until the store is used.
+
+    Args:
+        target: A SQLite, PostgreSQL or Redis URL, the `Path` of a SQLite file, a SQLAlchemy
+            engine, a Redis client or a `Store`. `None` gives a new `InMemoryStore`.
+
+    Returns:
+        The store. The same database gives the same one.
+
+    Raises:
+        ImportError: The database's driver is not installed.
+        TypeError: The target is none of those, or is an async engine or client.
+        ValueError: There is no store for this URL or engine.
+
+    Example:
+        ```python
+        store = open_store("sqlite:///chat.db")
+        print(store.read("ana").messages)
+        ```
     """
     if target is None:
         return InMemoryStore()
@@ -48,17 +99,13 @@ def _from_url(url: str) -> Store:
     if scheme == "sqlite":
         return _from_sqlite_url(rest)
     if scheme in ("postgresql", "postgres"):
-        with _extra("postgres"):
-            from langchain_tokenwindow.stores.engine import open_postgres
-
-            url = f"postgresql://{rest}"
-            return _shared(url, partial(open_postgres, url))
+        url = f"postgresql://{rest}"
+        _require("postgres", "sqlalchemy", "psycopg")
+        return _shared(url, "PostgreSQL store", partial(_postgres, url), (open_store, (url,)))
     if scheme in ("redis", "rediss", "unix"):
-        with _extra("redis"):
-            from langchain_tokenwindow.stores.redis import open_redis
-
         url = scheme + url[match.end(1) :]
-        return _shared(url, partial(open_redis, url))
+        _require("redis", "redis")
+        return _shared(url, "Redis store", partial(_redis, url), (open_store, (url,)))
     raise ValueError(f"There is no store for {scheme}:// URLs. Use one like {_EXAMPLES}.")
 
 
@@ -74,18 +121,15 @@ def _from_sqlite_url(rest: str) -> Store:
             f"A SQLite URL takes ?timeout=, not {', '.join(sorted(unknown))}. "
             "For other settings pass a SQLAlchemy engine."
         )
-    timeout = float(options["timeout"]) if "timeout" in options else None
-    return _from_file(unquote(path[1:]), timeout)
+    return _from_file(unquote(path[1:]), float(options.get("timeout", LOCK_TIMEOUT)))
 
 
-def _from_file(path: str, timeout: float | None = None) -> Store:
-    from langchain_tokenwindow.stores.sqlite import LOCK_TIMEOUT, SQLiteStore
-
-    settings = (
-        os.path.abspath(os.path.expanduser(path)),
-        LOCK_TIMEOUT if timeout is None else timeout,
-    )
-    return _shared(settings, partial(SQLiteStore, *settings))
+def _from_file(path: str, timeout: float = LOCK_TIMEOUT) -> Store:
+    # The path is fixed now, so that a later chdir cannot move the store. Asking for the current
+    # directory touches no disk, but `langgraph dev` refuses the text form of that call.
+    path = os.fsdecode(os.path.abspath(os.fsencode(os.path.expanduser(path))))
+    make, reopen = partial(SQLiteBackend, path, timeout), (_from_file, (path, timeout))
+    return _shared((path, timeout), f"SQLite store at {path}", make, reopen)
 
 
 def _from_object(target: object) -> Store:
@@ -101,33 +145,40 @@ def _from_object(target: object) -> Store:
             "Pass its URL or a blocking one: async calls will still not block the loop."
         )
     if "sqlalchemy.Engine" in kinds:
-        from langchain_tokenwindow.stores.engine import EngineStore
+        from langchain_tokenwindow.stores.engine import EngineBackend
 
-        return _shared(id(target), partial(EngineStore, target))  # type: ignore[arg-type]
+        backend = EngineBackend(target)  # type: ignore[arg-type]
+        return _shared(id(target), "SQL store", lambda: backend)
     if kinds & {"redis.Redis", "redis.RedisCluster"}:
-        from langchain_tokenwindow.stores.redis import RedisStore
-
-        return _shared(id(target), partial(RedisStore, target))
+        return _shared(id(target), "Redis store", partial(_redis, target))
     raise TypeError(
         f"Expected a Store, a SQLAlchemy engine, a Redis client or a URL like {_EXAMPLES}, "
         f"got {type(target).__module__}.{type(target).__name__}."
     )
 
 
-def _shared(key: Hashable, make: Callable[[], Store]) -> Store:
+def _postgres(url: str) -> Backend:
+    from langchain_tokenwindow.stores.engine import open_postgres
+
+    return open_postgres(url)
+
+
+def _redis(target: object) -> Backend:
+    from langchain_tokenwindow.stores.redis import borrow_redis, open_redis
+
+    return open_redis(target) if isinstance(target, str) else borrow_redis(target)
+
+
+def _shared(
+    key: Hashable, name: str, make: Callable[[], Backend], reopen: tuple[Any, ...] = ()
+) -> Store:
     with registry_lock:
-        store = _open.get(key)
-        if store is None:
-            store = _open[key] = make()
-        _recent[key] = store
+        store = _recent[key] = _open.setdefault(key, DatabaseStore(name, make, reopen))
         return store
 
 
-@contextmanager
-def _extra(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
+def _require(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
         raise ImportError(
-            f"This store needs its driver: pip install 'langchain-tokenwindow[{name}]'"
-        ) from error
+            f"This store needs its driver: pip install 'langchain-tokenwindow[{extra}]'"
+        )

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from langchain_tokenwindow.stores.base import Store, StoreError
+from langchain_tokenwindow.stores.types import StoreError
 
 
 def failure(
-    store: Store, error: BaseException, passwords: Iterable[object], advice: str = ""
+    backend: object, error: BaseException, passwords: Iterable[object], advice: str = ""
 ) -> StoreError:
-    """Raise it `from None`, or the traceback will show what this has hidden."""
-    text = f"{store!r} failed: {type(error).__name__}: {str(error).strip()}\n{advice}".strip()
+    """A driver's error without its passwords. Raise it `from None`, or the traceback has them."""
+    text = f"{backend!r} failed: {type(error).__name__}: {str(error).strip()}\n{advice}".strip()
     for password in passwords:
         if password:
             text = text.replace(str(password), "***")

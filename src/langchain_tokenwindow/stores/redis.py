@@ -1,11 +1,13 @@
 """Redis: one hash for each conversation, and one script for each operation.
 
-With a single key, eviction takes all of a conversation or none of it, any position is one
-look-up away, and a cluster needs nothing special.
+With a single hash, eviction takes all of a conversation or none of it, and any position is one
+look-up away. A sorted set for each owner lists their conversations, newest first.
 """
 
+import json
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Semaphore
 from typing import Any
@@ -16,67 +18,39 @@ from redis.backoff import ExponentialWithJitterBackoff
 from redis.client import NEVER_DECODE
 from redis.retry import Retry
 
+from langchain_tokenwindow.stores import redis_scripts as scripts
 from langchain_tokenwindow.stores.backend import (
+    FAR,
     FORMAT_VERSION,
     Backend,
-    Entry,
+    Header,
+    Prefix,
+    Row,
+    Rows,
+    Write,
     check_version,
+    label,
+    matches,
     newest_first,
 )
+from langchain_tokenwindow.stores.codec import to_bytes, to_text
 from langchain_tokenwindow.stores.forks import ForkAware, watch
 from langchain_tokenwindow.stores.passwords import failure, unreadable_url
 
 _FORMAT = "tokenwindow:format"
-_PREFIX = "tokenwindow:conversation:"
+_CONVERSATION = "tokenwindow:conversation:"
+_OWNER = "tokenwindow:owner:"
+_slot_in = re.compile(_CONVERSATION + r"([^}]+)").search
+
 # The client's pool raises when it runs out, so callers beyond this many wait their turn.
 _MAX_CONNECTIONS = 16
-
-_READ = """
-local head = redis.call('HMGET', KEYS[1], 'epoch', 'length')
-local length = tonumber(head[2]) or 0
-local function position(given)
-    if given < 0 then return math.max(given + length, 0) end
-    return math.min(given, length)
-end
-local reply = {head[1] or '', length}
-for seq = position(tonumber(ARGV[1])), position(tonumber(ARGV[2])) - 1 do
-    reply[#reply + 1] = redis.call('HGET', KEYS[1], seq) or nil
-end
-return reply"""
-
-# A client that loses the reply sends the command again. The receipt makes that harmless.
-_APPEND = """
-local head = redis.call('HMGET', KEYS[1], 'epoch', 'length', 'receipt:' .. ARGV[1])
-local epoch, length = head[1] or ARGV[1], tonumber(head[2]) or 0
-if head[3] then return epoch end
-for i = 4, #ARGV do
-    redis.call('HSET', KEYS[1], length + i - 4, ARGV[i])
-end
-redis.call('HSET', KEYS[1], 'epoch', epoch, 'length', length + #ARGV - 3,
-    'session_id', ARGV[2], 'updated', ARGV[3], 'receipt:' .. ARGV[1], '')
-return epoch"""
-
-_REMOVE = """
-local updated = tonumber(redis.call('HGET', KEYS[1], 'updated'))
-if updated and updated < tonumber(ARGV[1]) then return redis.call('UNLINK', KEYS[1]) end
-return 0"""
-
-_PUT_NOTES = """
-if redis.call('HGET', KEYS[1], 'epoch') ~= ARGV[1] then return 0 end
-for i = 3, #ARGV, 2 do
-    local rank = tonumber(redis.call('HGET', KEYS[1], 'rank:' .. ARGV[i]))
-    if not rank or rank < tonumber(ARGV[2]) then
-        redis.call('HSET', KEYS[1], 'rank:' .. ARGV[i], ARGV[2], 'note:' .. ARGV[i], ARGV[i + 1])
-    end
-end
-return 1"""
 
 # Bytes, even from a client that was made with decode_responses=True.
 _RAW: dict[str, Any] = {NEVER_DECODE: True}
 
 
-def open_redis(url: str) -> "RedisStore":
-    """A store with a client of its own."""
+def open_redis(url: str) -> "RedisBackend":
+    """A backend with a client of its own."""
     try:
         parts = urlsplit(url)
         if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
@@ -89,11 +63,19 @@ def open_redis(url: str) -> "RedisStore":
         )
     except ValueError:
         raise unreadable_url("Redis") from None
-    return RedisStore(client, owned=True)
+    return RedisBackend(client, owned=True)
 
 
-class RedisStore(Backend, ForkAware):
+def borrow_redis(client: Any) -> "RedisBackend":
+    """A backend on a user's own client."""
+    return (ClusterBackend if isinstance(client, redis.RedisCluster) else RedisBackend)(client)
+
+
+class RedisBackend(Backend, ForkAware):
     """Keeps its keys under `tokenwindow:`, and leaves the client's settings as they were."""
+
+    _index_prefix = _OWNER
+    _headers_at_once = 1000
 
     def __init__(self, client: Any, *, owned: bool = False) -> None:
         self._client = client
@@ -114,61 +96,103 @@ class RedisStore(Backend, ForkAware):
         if self._owned:
             self._client.connection_pool.disconnect(inuse_connections=False)
 
-    def _read(self, slot: str, start: int, stop: int) -> tuple[str, int, list[bytes]]:
-        epoch, length, *bodies = self._script(_READ, slot, start, stop)
-        return epoch.decode(), length, bodies
+    def read(self, slot: str, start: int, stop: int) -> Rows:
+        epoch, length, owner, before, *values = self._script(scripts.READ, [slot], start, stop)
+        epoch = epoch.decode()
+        rows = tuple(_row(value, epoch) for value in values)
+        return Rows(epoch, length, to_text(owner) or None, before.decode(), rows)
 
-    def _append(
-        self, slot: str, session_id: bytes, bodies: list[bytes], token: str, now: float
-    ) -> str:
-        return str(
-            self._script(_APPEND, slot, token, session_id, now, *bodies, write=True), "ascii"
-        )
+    def write(
+        self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
+    ) -> Header | None:
+        span = (FAR, FAR) if remove is None else (remove.start, remove.stop)
+        values = [f"{row.token} {row.created} ".encode() + row.body for row in rows]
+        args = (*_arguments(write), *(expected or Prefix("")), *span, *values)
+        reply = self._script(scripts.WRITE, [write.slot], *args, write=True)
+        return _header(_parse(reply)) if reply else None
 
-    def _remove(self, slots: list[str], before: float) -> int:
-        return sum(self._script(_REMOVE, slot, before, write=True) for slot in slots)
+    def update(self, write: Write, owner: str | None, title: str | None, *, claim: bool) -> Header:
+        args = [*_arguments(write), to_bytes(owner or ""), label(owner or ""), int(claim)]
+        args += [] if title is None else [to_bytes(title)]
+        return _header(_parse(self._script(scripts.UPDATE, [write.slot], *args, write=True)))
 
-    def _idle(self, before: float) -> list[str]:
-        return [slot for slot, entry in self._entries().items() if entry.updated < before]
+    def copy(self, slot: str, expected: Prefix, length: int, write: Write) -> bool:
+        args = (*_arguments(write), *expected, length)
+        return bool(self._script(scripts.COPY, [slot, write.slot], *args, write=True))
 
-    def _list(self, limit: int, offset: int) -> list[Entry]:
-        return newest_first(self._entries().values(), limit, offset)
+    def find(self, before: float, owner: str | None) -> list[str]:
+        headers = self._headers(self._slots(owner))
+        return [label(header.session_id) for header in headers if matches(header, before, owner)]
 
-    def _get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
-        fields = [f"note:{name}" for name in names]
-        with self._connected() as client:
-            now, *notes = client.execute_command("HMGET", _PREFIX + slot, "epoch", *fields, **_RAW)
-        return notes if now == epoch.encode() else [None] * len(names)
+    def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
+        args = (before, to_bytes(owner or ""))
+        replies = [self._script(scripts.REMOVE, [slot], *args, write=True) for slot in slots]
+        return [_header(_parse(reply)) for reply in replies if reply]
 
-    def _put_notes(self, slot: str, epoch: str, notes: dict[str, bytes], rank: int) -> None:
+    def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
+        if owner is not None and self._index_prefix:
+            # The score is minus the time, or 0 for an empty conversation.
+            slots, offset = self._indexed(owner, "(0", "LIMIT", offset, limit), 0
+        else:
+            slots = self._slots(owner)
+        # A conversation may have changed hands since the index was read.
+        headers = (header for header in self._headers(slots) if matches(header, FAR, owner))
+        return newest_first(headers, limit, offset)
+
+    def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
+        notes = self._script(scripts.GET_NOTES, [slot], epoch, *names)
+        return [note if isinstance(note, bytes) else None for note in notes]
+
+    def put_notes(
+        self, slot: str, expected: Prefix, notes: dict[str, bytes], rank: int, covers: int
+    ) -> None:
         pairs = [part for note in notes.items() for part in note]
-        self._script(_PUT_NOTES, slot, epoch, rank, *pairs)
+        self._script(scripts.PUT_NOTES, [slot], *expected, rank, covers, *pairs)
 
-    def _entries(self) -> dict[str, Entry]:
+    def delete_notes(self, slot: str, epoch: str, names: list[str]) -> None:
+        self._script(scripts.DELETE_NOTES, [slot], epoch, *names)
+
+    def _slots(self, owner: str | None) -> list[str]:
+        if owner is not None:
+            return self._indexed(owner, 0)
         with self._connected() as client:
             text = client.get_encoder().decode
-            keys = [text(key, force=True) for key in client.scan_iter(f"{_PREFIX}*", count=1000)]
+            keys = client.scan_iter("tokenwindow:*conversation:*", count=1000)
+            found = (_slot_in(text(key, force=True)) for key in keys)
+            return list({match[1] for match in found if match})
+
+    def _indexed(self, owner: str, *up_to: Any) -> list[str]:
+        command = ("ZRANGEBYSCORE", _OWNER + label(owner), "-inf", *up_to)
+        with self._connected() as client:
+            return [slot.decode() for slot in client.execute_command(*command, **_RAW)]
+
+    def _headers(self, slots: list[str]) -> list[Header]:
+        with self._connected() as client:
             # A transaction would decode its replies, and cannot span a cluster.
             pipeline = client.pipeline(transaction=False)
-            for key in keys:
-                pipeline.execute_command("HMGET", key, *Entry._fields, **_RAW)
-            heads = pipeline.execute()
-        return {
-            key.removeprefix(_PREFIX): Entry(session_id, int(length), float(updated))
-            for key, (session_id, length, updated) in zip(keys, heads, strict=True)
-            if length  # Otherwise it was cleared since the scan.
-        }
+            for at in range(0, len(slots), self._headers_at_once):
+                batch = slots[at : at + self._headers_at_once]
+                pipeline.execute_command(*self._command(scripts.HEADERS, batch), **_RAW)
+            replies = pipeline.execute()
+        # One with no epoch was cleared since its slot was found.
+        return [_header(fields) for reply in replies for fields in _parse(reply) if fields[1]]
 
-    def _script(self, script: str, slot: str, *args: Any, write: bool = False) -> Any:
-        # EVAL, not EVALSHA: the scripts are short, and a restart cannot make the server forget.
+    def _script(self, script: str, slots: list[str], *args: Any, write: bool = False) -> Any:
         with self._connected(write=write) as client:
-            return client.execute_command("EVAL", script, 1, _PREFIX + slot, *args, **_RAW)
+            return client.execute_command(*self._command(script, slots), *args, **_RAW)
+
+    def _command(self, script: str, slots: list[str]) -> tuple[Any, ...]:
+        # The braces put a conversation's two keys on the same node of a cluster.
+        old_keys = [_CONVERSATION + slot for slot in slots]
+        keys = [key for old in old_keys for key in (f"tokenwindow:2:{{{old}}}", old)]
+        # EVAL, not EVALSHA: a restart cannot make the server forget the script.
+        return "EVAL", script, len(keys), *keys, self._index_prefix
 
     @contextmanager
     def _connected(self, *, write: bool = False) -> Iterator[Any]:
         sent = False
         try:
-            with self._turns:
+            with self._connections:
                 if not self._ready:
                     self._prepare()
                 sent = write
@@ -181,9 +205,10 @@ class RedisStore(Backend, ForkAware):
             raise failure(self, error, passwords, advice if unknown else "") from None
 
     def _prepare(self) -> None:
-        while (version := self._client.execute_command("GET", _FORMAT, **_RAW)) is None:
-            self._client.set(_FORMAT, FORMAT_VERSION, nx=True)
-        check_version(version.decode(errors="replace"), repr(self))
+        stamp = self._client.execute_command("GET", _FORMAT, **_RAW) or b"1"
+        if check_version(stamp.decode(errors="replace"), repr(self)) < FORMAT_VERSION:
+            # The stamp is all: each conversation is upgraded by the script that next writes it.
+            self._client.set(_FORMAT, FORMAT_VERSION)
         self._ready = True
 
     def _after_fork(self, *, child: bool) -> None:
@@ -191,4 +216,79 @@ class RedisStore(Backend, ForkAware):
         if child:
             pool = getattr(self._client, "connection_pool", None)
             limit = getattr(pool, "max_connections", _MAX_CONNECTIONS)
-            self._turns = Semaphore(min(limit, _MAX_CONNECTIONS))
+            self._connections = Semaphore(min(limit, _MAX_CONNECTIONS))
+
+
+class ClusterBackend(RedisBackend):
+    """Redis Cluster, where a script can reach only one conversation.
+
+    The client keeps each owner's index, so that it holds at least their conversations, in no
+    order. Whoever reads it checks the owner in each conversation's own hash.
+    """
+
+    _index_prefix = ""
+    _headers_at_once = 1
+
+    def update(self, write: Write, owner: str | None, title: str | None, *, claim: bool) -> Header:
+        with self._indexing(owner, write.slot):
+            return super().update(write, owner, title, claim=claim)
+
+    def copy(self, slot: str, expected: Prefix, length: int, write: Write) -> bool:
+        fields = self._script(scripts.EXPORT, [slot], *expected, length)
+        if not fields:
+            return False
+        owner = dict(zip(fields[::2], fields[1::2], strict=True)).get(b"owner")
+        with self._indexing(owner and to_text(owner), write.slot):
+            args = (*_arguments(write), *fields)
+            if not self._script(scripts.IMPORT, [write.slot], *args, write=True):
+                return False
+        if self.read(slot, 0, 0).epoch == expected.epoch:
+            return True
+        self.remove([write.slot], FAR, None)  # The source was erased between the two scripts.
+        return False
+
+    def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
+        removed = super().remove(slots, before, owner)
+        for header in removed:
+            if header.owner:
+                slot = label(header.session_id)
+                with self._connected() as client:
+                    client.zrem(_OWNER + label(header.owner), slot)
+                if self.read(slot, 0, 0).owner == header.owner:  # They have just begun it anew.
+                    self._index(header.owner, slot)
+        return removed
+
+    @contextmanager
+    def _indexing(self, owner: str | None, slot: str) -> Iterator[None]:
+        """Index before, in case this process dies, and after, in case a removal came between."""
+        self._index(owner, slot)
+        yield
+        self._index(owner, slot)
+
+    def _index(self, owner: str | None, slot: str) -> None:
+        if owner is not None:
+            with self._connected(write=True) as client:
+                client.zadd(_OWNER + label(owner), {slot: 0})
+
+
+def _arguments(write: Write) -> tuple[str, bytes, str, float]:
+    return write.slot, to_bytes(write.session_id), write.token, write.now
+
+
+def _row(value: bytes, epoch: str) -> Row:
+    if value.startswith(b"{"):  # From format 1: only a body.
+        return Row(epoch, None, value)
+    token, _, rest = value.partition(b" ")
+    created, _, body = rest.partition(b" ")
+    return Row(token.decode(errors="replace"), int(created) if created else None, body)
+
+
+def _parse(reply: bytes) -> Any:
+    return json.loads(to_text(reply))
+
+
+def _header(fields: Sequence[Any]) -> Header:
+    session_id, epoch, length, updated, owner, title, token = fields
+    return Header(
+        session_id, epoch, int(length), float(updated), owner or None, title or None, token or epoch
+    )

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from threading import Lock
 from typing import Any, TypeVar
 
-from langchain_tokenwindow.stores.base import StoreError
+from langchain_tokenwindow.stores.backend import FORMAT_VERSION
 from langchain_tokenwindow.stores.forks import ForkAware, watch
-from langchain_tokenwindow.stores.sql import Connection, SQLStore, is_set_up, set_up
+from langchain_tokenwindow.stores.schema import migrate, stored_version
+from langchain_tokenwindow.stores.sql import SQLBackend
+from langchain_tokenwindow.stores.types import StoreError
 
 T = TypeVar("T")
 
@@ -35,11 +37,32 @@ def when_unlocked(attempt: Callable[[], T], timeout: float) -> T:
         time.sleep(0.001 if waited < 1 else 0.01)
 
 
+def _rebuild(connection: sqlite3.Connection) -> None:
+    # PRAGMA secure_delete would be quicker, but it misses the copies that a row leaves behind when
+    # it moves between pages, and whatever was deleted without it.
+    connection.execute("VACUUM")
+
+
+def _empty_log(connection: sqlite3.Connection) -> None:
+    [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    if busy:  # This statement reports a lock in its result, not as an error.
+        error = sqlite3.OperationalError(
+            "the conversations are removed, but another connection is still reading the log that "
+            "holds their text. Call erase() again when it has finished"
+        )
+        error.sqlite_errorname = "SQLITE_BUSY"
+        raise error
+
+
+SCRUB_STEPS = (_rebuild, _empty_log)
+"""What takes removed text out of a file and its write-ahead log. Each step may be retried."""
+
+
 class _Connection(sqlite3.Connection):
-    def one(self, sql: str, **values: Any) -> list[Any]:
+    def run(self, sql: str, **values: Any) -> list[Any]:
         return self.execute(sql, values).fetchall()
 
-    def many(self, sql: str, rows: list[dict[str, Any]]) -> None:
+    def run_many(self, sql: str, rows: list[dict[str, Any]]) -> None:
         self.executemany(sql, rows)
 
 
@@ -48,10 +71,10 @@ def _close(connection: _Connection, lock: Lock) -> None:
         connection.close()
 
 
-class SQLiteStore(SQLStore, ForkAware):
+class SQLiteBackend(SQLBackend, ForkAware):
     """One connection, which threads take in turn: SQLite has a single writer in any case."""
 
-    _release: "weakref.finalize[..., SQLiteStore]"
+    _release: "weakref.finalize[..., SQLiteBackend]"
 
     def __init__(self, path: str, timeout: float = LOCK_TIMEOUT) -> None:
         self._path = path
@@ -68,7 +91,11 @@ class SQLiteStore(SQLStore, ForkAware):
         with self._lock:
             self._disconnect()
 
-    def _run(self, work: Callable[[Connection], T], *, write: bool = False) -> T:
+    def scrub(self) -> None:
+        for step in SCRUB_STEPS:
+            self._run(step)
+
+    def _run(self, work: Callable[[_Connection], T], *, write: bool = False) -> T:
         def attempt() -> T:
             # The lock is free between attempts, so reads go on while a write waits.
             with self._lock, self._connect() as connection:
@@ -103,14 +130,14 @@ class SQLiteStore(SQLStore, ForkAware):
         return connection
 
     def _prepare(self, connection: _Connection) -> None:
-        known = connection.one("SELECT 1 FROM sqlite_master WHERE name = 'tokenwindow_format'")
-        ready = known and is_set_up(connection, repr(self))
-        connection.one("PRAGMA journal_mode = WAL")
-        connection.one("PRAGMA synchronous = FULL")
-        if not ready:
+        known = connection.run("SELECT 1 FROM sqlite_master WHERE name = 'tokenwindow_format'")
+        version = stored_version(connection, repr(self)) if known else 0
+        connection.run("PRAGMA journal_mode = WAL")
+        connection.run("PRAGMA synchronous = FULL")
+        if version < FORMAT_VERSION:
             with connection:
-                connection.one("BEGIN IMMEDIATE")
-                set_up(connection, "BLOB")
+                connection.run("BEGIN IMMEDIATE")
+                migrate(connection, "BLOB", repr(self))
 
     def _identify(self) -> tuple[int, int] | None:
         try:

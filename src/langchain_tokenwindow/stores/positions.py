@@ -1,0 +1,138 @@
+"""Finding a message, a safe cut or a turn in a stored conversation, reading little of it."""
+
+import json
+from numbers import Integral
+from uuid import UUID
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.stores.backend import FAR, Backend, Prefix, Row, label
+from langchain_tokenwindow.stores.codec import decode, to_bytes
+from langchain_tokenwindow.stores.types import StoreError
+from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.turns import inline_results, opens_turn
+
+_BLOCK = 32
+_LONGEST_READ = 4096
+
+
+class ChangedError(Exception):
+    """Another worker removed messages while a `Snapshot` was being read. Take a new one."""
+
+
+class Snapshot:
+    """A conversation as it stood at one instant, read on demand from its end.
+
+    A write that depends on what was found passes `prefix` as its condition.
+    """
+
+    def __init__(self, backend: Backend, session_id: str) -> None:
+        self._backend, self._session_id, self._slot = backend, session_id, label(session_id)
+        self._last = backend.read(self._slot, -_BLOCK, FAR)
+        self.epoch, self.length, self.owner, _, rows = self._last
+        if len(rows) != min(self.length, _BLOCK):
+            raise missing_messages(backend)
+        self.prefix = Prefix(self.epoch, self.length, rows[-1].token if rows else "")
+        self._rows = dict(enumerate(rows, self.length - len(rows)))
+
+    def cut(self, at: object) -> int:
+        """The position of `at`, moved back if it would part tool calls from their results."""
+        given = position = self._position(at, self.length)
+        if position == self.length:
+            return position
+        while position and _is_result(self._message(position)):
+            position -= 1
+        if role(self._message(position)) != "assistant":
+            return given
+        # Some clients give each of several parallel calls a message of its own.
+        while position and getattr(self._message(position - 1), "tool_calls", None):
+            position -= 1
+        return position
+
+    def turn(self, at: object) -> range:
+        """The positions of the turn that holds `at`.
+
+        System messages just before a question belong to its turn, unless they open the
+        conversation.
+        """
+        position = self._position(at, self.length - 1)
+        if self._is_system(position) and not self._before_system(position):
+            raise ValueError(
+                f"Message {position} is one of the system messages that open the conversation, "
+                "which belong to no turn."
+            )
+        while position < self.length - 1 and self._is_system(position):
+            position += 1
+        start, stop = position, position + 1
+        while start and not opens_turn(self._message(start)):
+            start -= 1
+        while stop < self.length and not opens_turn(self._message(stop)):
+            stop += 1
+        while self._is_system(start):  # A greeting that comes before any question is a turn too.
+            start += 1
+        start = self._before_system(start) or start
+        return range(start, self._before_system(stop) if stop < self.length else stop)
+
+    def _before_system(self, position: int) -> int:
+        """Step back over the system messages just before a position."""
+        while position and self._is_system(position - 1):
+            position -= 1
+        return position
+
+    def _is_system(self, position: int) -> bool:
+        return role(self._message(position)) == "system"
+
+    def _position(self, at: object, highest: int) -> int:
+        if isinstance(at, str | UUID):
+            return self._find(str(at))
+        if not isinstance(at, Integral) or isinstance(at, bool):
+            raise TypeError(f"Expected a position or a message id, got {type(at).__name__}.")
+        position = int(at) + (self.length if int(at) < 0 else 0)
+        if not 0 <= position <= highest:
+            raise ValueError(
+                f"Conversation {self._session_id!r:.80} has {self.length:,} messages, so there is "
+                f"no position {at}."
+            )
+        return position
+
+    def _find(self, message_id: str) -> int:
+        """Search from the end in growing reads, decoding only the bodies that mention the id."""
+        mention = to_bytes(json.dumps(message_id, ensure_ascii=False))
+        stop, rows = self.length, self._last.rows
+        while rows:
+            for position, row in zip(reversed(range(stop)), reversed(rows), strict=False):
+                if mention in row.body and decode(row.body).id == message_id:
+                    return position
+            stop -= len(rows)
+            rows = self._read(max(stop - min(4 * len(rows), _LONGEST_READ), 0), stop)
+        raise ValueError(
+            f"Conversation {self._session_id!r:.80} has no message with the id {message_id!r:.80}. "
+            "To name a message by its position, pass an integer."
+        )
+
+    def _message(self, position: int) -> BaseMessage:
+        if position not in self._rows:
+            start = max(position - _BLOCK, 0)
+            rows = self._read(start, min(position + _BLOCK, self.length))
+            self._rows.update(enumerate(rows, start))
+        return decode(self._rows[position].body)
+
+    def _read(self, start: int, stop: int) -> tuple[Row, ...]:
+        rows = self._backend.read(self._slot, start, stop).rows
+        now = self._backend.read(self._slot, self.length, self.length)
+        if (now.epoch, min(now.length, self.length), now.token_before) != self.prefix:
+            raise ChangedError
+        if len(rows) != stop - start:
+            raise missing_messages(self._backend)
+        return rows
+
+
+def missing_messages(backend: Backend) -> StoreError:
+    """The error for a conversation with a gap, which only an edit from outside can make."""
+    return StoreError(
+        f"Some of this conversation is missing from {backend!r}. Restore or clear it."
+    )
+
+
+def _is_result(message: BaseMessage) -> bool:
+    return role(message) == "tool" or bool(inline_results(message))
