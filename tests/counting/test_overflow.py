@@ -3,6 +3,7 @@
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError, OutputParserException
+from langchain_core.messages import HumanMessage
 
 from langchain_tokenwindow.counting import Overflow, read_overflow
 from tests.support import data
@@ -34,6 +35,7 @@ def test_every_recorded_error(server):
     assert limits == {None, 512, 200_000, 288_000, 436_000, 1_048_565, 1_048_576}
 
 
+BYTES, BAD_MEDIA = Overflow(50_000_000, kind="bytes"), Overflow(kind="bad_media")
 MAXIMUM = "This model's maximum context length is 8192 tokens. However, "
 
 
@@ -53,7 +55,7 @@ MAXIMUM = "This model's maximum context length is 8192 tokens. However, "
         (
             "Input tokens exceed the configured limit of 272,000 tokens. Your messages resulted in "
             "300,123 tokens.",
-            Overflow(272_000, 300_123),
+            Overflow(272_000, 300_123, kind="input"),
         ),
         (
             MAXIMUM + "you requested 100 output tokens and your prompt contains at least 8093 "
@@ -103,6 +105,33 @@ MAXIMUM = "This model's maximum context length is 8192 tokens. However, "
         ),
         ("prompt too long; exceeded max context length by 77 tokens", Overflow(excess=77)),
         ("Please reduce the length of the messages or completion.", Overflow()),
+        ("The input token count is 900 but model only supports up to 800.", Overflow(800, 900)),
+        ("Input length 900 exceeds the maximum allowed input length of 800.", Overflow(800, 900)),
+        ("invalid params, context window exceeds limit (2013)", Overflow()),
+        ("prompt token count of 900 exceeds the limit of 800", Overflow(800, 900)),
+        ("Prompt exceeds max length", Overflow()),
+        ("Total tokens of image and text exceed max message tokens.", Overflow()),
+        ("Too much media: 0 document pages + 107 images > 100", Overflow(100, kind="pictures")),
+        ("too many images and documents: 120 + 0 > 100", Overflow(100, kind="pictures")),
+        ("Too many images in request. Max is 10.", Overflow(10, kind="pictures")),
+        ("Request contains 52 images, exceeding the maximum of 50", Overflow(50, kind="pictures")),
+        ("At most 4 image(s) may be provided in one request.", Overflow(4, kind="pictures")),
+        ("Exceeded maximum number of images (50) allowed.", Overflow(50, kind="pictures")),
+        (
+            "At least one of the image dimensions exceed max allowed size for many-image requests",
+            Overflow(20, kind="pictures"),
+        ),
+        ("Request exceeds the maximum allowed number of bytes.", Overflow(kind="bytes")),
+        ("Request payload size exceeds the limit: 2097 bytes.", Overflow(2097, kind="bytes")),
+        ("Total image size is 61.2MB, which exceeds the limit of 50.0MB", BYTES),
+        ("Could not process image", BAD_MEDIA),
+        ("Error while downloading https://example.com/a.png.", BAD_MEDIA),
+        ("You uploaded an unsupported image.", BAD_MEDIA),
+        ("Unable to download the file. Please verify the URL and try again.", BAD_MEDIA),
+        ("image exceeds 5 MB maximum: 6000000 bytes > 5242880 bytes", BAD_MEDIA),
+        ("The PDF specified was not valid.", BAD_MEDIA),
+        ("Unable to process input image.", BAD_MEDIA),
+        ("Invalid content type. image_url is only supported by certain models.", BAD_MEDIA),
     ],
 )
 def test_the_figures_that_an_error_states(server, message, overflow):
@@ -130,13 +159,16 @@ def test_an_error_that_was_wrapped():
     "error",
     [
         RuntimeError(
-            "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 45000. "
+            "Rate limit reached on tokens per min (TPM): Limit 30000, Used 29000, Requested 4500. "
             "Please reduce the length of the messages."
         ),
         RuntimeError("ThrottlingException: Too many tokens, please wait before trying again."),
         RuntimeError("max_tokens is too large: 20000. This model supports at most 16384."),
         OutputParserException("Invalid json output: the prompt is too long"),
         TimeoutError(),
+        RuntimeError("Invalid 'tools[0].function.name': string too long."),
+        RuntimeError("Invalid schema for function 'read_file': 'path' is not valid."),
+        FileNotFoundError("No such file or directory: 'a.txt'"),
     ],
 )
 def test_other_errors(error):
@@ -146,3 +178,53 @@ def test_other_errors(error):
 def test_a_rate_limit_is_never_an_overflow(server):
     body = {"error": {"message": "Input tokens exceed your allowance."}}
     assert read_overflow(raised(server, server.openai(), body, status=429)) is None
+
+
+def refusal(server, message, status=400, **fields):
+    return raised(server, server.openai(), {"error": {"message": message, **fields}}, status)
+
+
+@pytest.mark.parametrize("status", [413, 429])
+def test_a_request_above_a_whole_minutes_allowance(server, status):
+    message = "Request too large for gpt-4o on tokens per min (TPM): Limit 30000, Requested 45000."
+    assert read_overflow(refusal(server, message, status)) == Overflow(30_000, 45_000, kind="input")
+
+
+def test_an_allowance_with_no_size_is_held_against_what_was_sent(server):
+    error = refusal(server, "This would exceed the limit of 1,000 input tokens per minute.", 429)
+    assert read_overflow(error, [HumanMessage("word " * 900)]) is None
+    assert read_overflow(error, [HumanMessage("word " * 1_100)]) == Overflow(1_000, kind="input")
+
+
+def test_a_413_needs_no_words(server):
+    assert read_overflow(refusal(server, "", 413)) == Overflow(kind="bytes")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "prompt is too long",
+        "context_length_exceeded",
+        'Why "prompt is too\nlong: 9 tokens > 5 maximum"?',
+        MAXIMUM + "your messages resulted in 9001 tokens.",
+        "tokens per min (TPM): Limit 5, Requested 9",
+        "Too many images. Max is 1.",
+        "Could not process image",
+    ],
+)
+@pytest.mark.parametrize("wording", ["Invalid value: {!r}.", "Flagged by policy: {} (id 7)", "{}"])
+def test_an_error_that_quotes_the_user_is_no_overflow(server, said, wording):
+    assert read_overflow(refusal(server, wording.format(said)), [HumanMessage(said)]) is None
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("Error: prompt is too long: 200016 tokens > 200000 maximum", None),
+        ("Sorry: your input exceeds the context window of this model.", "context_length_exceeded"),
+        ("Input is too long for requested model.", None),
+    ],
+)
+def test_a_real_overflow_is_seen_after_a_user_pasted_one(server, message, code):
+    pasted = HumanMessage(f"What is {message.replace('200016', '200999')} {code}?")
+    assert read_overflow(refusal(server, message, code=code), [pasted]) is not None

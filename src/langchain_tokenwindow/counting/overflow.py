@@ -1,18 +1,27 @@
-"""Recognising a provider's refusal of a prompt that is too long, and reading its figures."""
+"""Recognising a provider's refusal of a request for its size or its media, and its figures."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from langchain_core.exceptions import ContextOverflowError, OutputParserException
 from langchain_core.messages import BaseMessage
 from pydantic import ValidationError
 
+from langchain_tokenwindow import _compat
+from langchain_tokenwindow.counting import wordings
+from langchain_tokenwindow.counting.content import reply_calls, split_content
+
+_MAX_TEXT = 20_000
+_MAX_CAUSES = 5
+_MANY_PICTURES = 20
+"""Above this many pictures, Claude takes only smaller ones."""
+
 
 @dataclass(frozen=True)
 class Overflow:
-    """What an error says, in tokens; `None` for what it leaves out."""
+    """What a refusal says. Figures are tokens, pictures or bytes, by `kind`; `None` if unstated."""
 
     limit: int | None = None
     count: int | None = None
@@ -20,92 +29,148 @@ class Overflow:
     excess: int | None = None
     completion: int | None = None
     kind: Literal["window", "input", "pictures", "bytes", "bad_media"] = "window"
-    """Which limit was passed. `limit` and `count` are in its unit: tokens, pictures or bytes."""
-
-
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    """`#` stands for a number to capture."""
-    return re.compile("|".join(patterns).replace("#", r"(\d{1,3}(?:,\d{3})+|\d{1,12})"), re.I)
-
-
-_TOO_LONG = _any_of(
-    r"context_?(length|window|size)_?exceeded|exceed_context_size|too_many_prompt_tokens",
-    r"maximum (context|prompt|model) length|max(imum)?[ _]seq(uence)?[ _]len",
-    r"exceed\w* (the |this |its )?(model'?s? )?(\w+ ){0,2}context (window|length|size|limit)",
-    r"context (window|length|size|limit) (\w+ ){0,3}exceeded|context length of only",
-    r"(longer|larger|greater) than (the )?(model'?s? )?(\w+ )?context (length|window|size)",
-    r"(prompt|input|messages|conversation) (is |was |are )?too long",
-    r"input tokens? (count )?(\(\d+\) )?exceed|too many (input )?tokens: ",
-    r"`inputs`( tokens \+ `max_new_tokens` must be|.{0,20}must have less than)",
-    r"exceeded model token limit|range of input length should be|tokens_limit_reached",
-    r"reduce the length of the (messages|prompt)",
-)
-_THROTTLED = _any_of(r"rate.?limit|per (min|sec|hour|day)|\bTP[MD]\b|quota|throttl")
-_LIMIT = _any_of(
-    r"maximum (?:context|prompt|model) length (?:is|of) (?:only )?\(?#",
-    r"# maximum",
-    r"(?:limit of|model is|tokens exceeds|must be <=|less than|token limit:|max size:) #",
-    r"(?:allowed|context (?:size|length|window|limit))(?: is| of)?(?: only)? \(?#",
-    r"context limit: \d+ \+ \d+ > #",
-    r"should be \[1, #",
-    r"limit is #",
-)
-_PROMPT = _any_of(
-    r"# (?:in (?:the messages|your prompt)|of text input|input tokens|`inputs` tokens)",
-    r"# tokens from the input",
-    r"context limit: # \+",
-)
-_PROMPT_EXTRAS = _any_of(r"# (?:in the (?:functions|tools)|of (?:tool|image) input)")
-_TOTAL = _any_of(
-    r"(?:resulted in|requested:?|contains|too long:|given:|length is|request has)"
-    r"(?: about| at least)? #(?! output|,?\d)",
-    r"(?:token count|request|input|prompt) \((?:length )?#",
-)
-_COMPLETION = _any_of(
-    r"# (?:(?:in|for) the (?:completion|output)|tokens for the completion|output tokens)",
-    r"# `max_new_tokens`",
-    r"context limit: \d+ \+ #",
-    r"too large: #",
-)
-_EXCESS = _any_of(r"(?:exceeded|length) by #")
-_MAX_TEXT = 20_000
+    """What was refused: too many tokens for the context `window` or for a cap on `input`, too
+    many `pictures` or `bytes`, or `bad_media`, a picture or file that the provider cannot use."""
 
 
 def read_overflow(error: BaseException, sent: Sequence[BaseMessage] = ()) -> Overflow | None:
-    """What an error says about a context overflow, or `None` if it is about something else."""
+    """Read an error from a model call.
+
+    Args:
+        error: As the client raised it, or with that error as its cause.
+        sent: The messages of the request. An error that only quotes them is no overflow.
+
+    Returns:
+        What it says, or `None` if a smaller request would not help.
+    """
     cause: BaseException | None = error
-    for _ in range(5):
+    for _ in range(_MAX_CAUSES):
         # A parser's error quotes the model's reply, which may say anything.
         if cause is None or isinstance(cause, OutputParserException | ValidationError):
             break
-        if overflow := _read(cause):
+        if overflow := _Refusal(cause, sent).overflow():
             return overflow
         cause = cause.__cause__
     return None
 
 
-def _read(error: BaseException) -> Overflow | None:
-    # Some clients keep the server's words out of the message.
-    response = getattr(error, "response", None)
-    sources = (error, getattr(error, "body", ""), getattr(response, "_content", response))
-    text = " ".join(str(source)[:_MAX_TEXT] for source in sources).replace("\\'", "'")
-    if 429 in (getattr(error, "status_code", None), getattr(response, "status_code", None)):
+class _Refusal:
+    """One error, beside the text of the request, which it may quote."""
+
+    def __init__(self, error: BaseException, sent: Sequence[BaseMessage]) -> None:
+        self._error = error
+        self._sent = [_text_of(message) for message in sent]
+        response, body = getattr(error, "response", None), getattr(error, "body", None)
+        # Some clients keep the server's words out of the message.
+        sources = (str(error), str(body or ""), _compat.response_text(response))
+        text = " ".join(source[:_MAX_TEXT] for source in sources)
+        self._text = re.sub(r"\\+[nt]", " ", text).replace("\\", "")
+        self._fields = _error_fields(body or response)
+        self._status = _status(error, response)
+
+    def overflow(self) -> Overflow | None:
+        if self._says(wordings.PER_MINUTE):
+            return self._above_allowance()
+        typed = isinstance(self._error, ContextOverflowError)
+        if not typed and (self._status == 429 or self._says(wordings.THROTTLED)):
+            return None
+        if self._too_many_tokens() or (typed and not wordings.TOO_LONG.search(self._text)):
+            return self._tokens()
+        if self._says(wordings.MANY_PICTURES):
+            return Overflow(_MANY_PICTURES, kind="pictures")
+        if self._says(wordings.TOO_MANY_PICTURES):
+            return Overflow(self._number(wordings.PICTURE_LIMIT), kind="pictures")
+        if self._status == 413 or self._says(wordings.TOO_MANY_BYTES):
+            return Overflow(self._byte_limit(), kind="bytes")
+        # A local error about a file, such as a missing certificate, is not the provider's.
+        if not isinstance(self._error, OSError) and self._says(wordings.BAD_MEDIA):
+            return Overflow(kind="bad_media")
         return None
-    if not isinstance(error, ContextOverflowError) and (
-        _THROTTLED.search(text) or not _TOO_LONG.search(text)
-    ):
-        return None
-    limit, completion = _number(_LIMIT, text), _number(_COMPLETION, text)
-    # The limit's own phrase must not be read again as the size of the request.
-    rest = _LIMIT.sub("", text)
-    if (count := _number(_PROMPT, text)) is not None:
-        extras = {match[0] for match in _PROMPT_EXTRAS.finditer(text)}
-        count += sum(_number(_PROMPT_EXTRAS, extra) or 0 for extra in extras)
-    else:
-        count = _number(_TOTAL, rest)
-    return Overflow(limit, count, _number(_EXCESS, text), completion)
+
+    def _too_many_tokens(self) -> bool:
+        if self._says(wordings.TOO_LONG):
+            return True
+        # A user who once pasted such an error must not make the real one pass for a quotation.
+        # The real one has a code, or a figure of its own, or opens the provider's message.
+        if not wordings.TOO_LONG.search(self._text):
+            return False
+        message = str(self._fields.get("message"))
+        opening = wordings.TOO_LONG.search(re.split(r"[:'\"`]", message)[0])
+        return bool(
+            wordings.TOO_LONG.search(f"{self._fields.get('code')} {self._fields.get('type')}")
+            or self._says(wordings.TOKEN_FIGURE)
+            or (opening and opening.start() < 12 and message not in self._sent)
+        )
+
+    def _tokens(self) -> Overflow:
+        if (count := self._number(wordings.PROMPT)) is not None:
+            extras = {match[0]: _figure(match) for match in wordings.EXTRAS.finditer(self._text)}
+            count += sum(extras.values())
+        else:
+            # The limit's own phrase must not be read again as the size of the request.
+            total = wordings.TOTAL.search(wordings.LIMIT.sub("", self._text))
+            count = _figure(total) if total else None
+        return Overflow(
+            self._number(wordings.LIMIT),
+            count,
+            self._number(wordings.EXCESS),
+            self._number(wordings.COMPLETION),
+            "input" if wordings.INPUT_CAP.search(self._text) else "window",
+        )
+
+    def _above_allowance(self) -> Overflow | None:
+        """A request that is larger than a whole minute's allowance never succeeds by waiting."""
+        limit, requested = self._number(wordings.ALLOWANCE), self._number(wordings.REQUESTED)
+        # Where the error gives no size, each word that was sent is at least a token.
+        size = requested or sum(len(text.split()) for text in self._sent)
+        return Overflow(limit, requested, kind="input") if limit and size > limit else None
+
+    def _byte_limit(self) -> int | None:
+        if megabytes := self._number(wordings.MEGABYTE_LIMIT):
+            return megabytes * 1_000_000
+        return self._number(wordings.BYTE_LIMIT)
+
+    def _says(self, wording: re.Pattern[str]) -> bool:
+        """Whether the error has a wording in the provider's own words."""
+        phrases = {match[0] for match in wording.finditer(self._text)}
+        return any(not self._was_sent(phrase) for phrase in phrases)
+
+    def _was_sent(self, phrase: str) -> bool:
+        words = re.compile(r"[\W_]+".join(re.findall(r"[^\W_]+", phrase)), re.IGNORECASE)
+        return any(map(words.search, self._sent))
+
+    def _number(self, wording: re.Pattern[str]) -> int | None:
+        match = wording.search(self._text)
+        return _figure(match) if match else None
 
 
-def _number(pattern: re.Pattern[str], text: str) -> int | None:
-    match = pattern.search(text)
-    return int(match[match.lastindex or 0].replace(",", "")) if match else None
+def _figure(match: re.Match[str]) -> int:
+    return int(match[match.lastindex or 0].replace(",", ""))
+
+
+def _text_of(message: BaseMessage) -> str:
+    """All that a user or a tool can have written in a message."""
+    text, blocks = split_content(message.content)
+    results = (split_content(block.get("content"))[0] for block in blocks)
+    arguments = (call.arguments for call in reply_calls(message))
+    return " ".join(filter(None, (text, message.name, *results, *arguments)))
+
+
+def _error_fields(body: Any) -> dict[str, Any]:
+    """The innermost object of an error's JSON body, with its keys in lower case."""
+    if not isinstance(body, dict):
+        return {}
+    fields = {str(key).lower(): value for key, value in body.items()}
+    return _error_fields(fields.get("error")) or fields
+
+
+def _status(error: BaseException, response: Any) -> int | None:
+    """The HTTP status, wherever the client keeps it."""
+    boto = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    places = (
+        getattr(error, "status_code", None),
+        getattr(response, "status_code", None),
+        getattr(error, "code", None),
+        boto.get("HTTPStatusCode"),
+    )
+    return next((status for status in places if isinstance(status, int)), None)

@@ -136,7 +136,7 @@ def _request_limits(family: Family, client: Client, limits: Limits) -> tuple[int
     if family == "gemini":
         return 3_000, 100 * _MB
     if family == "openai":
-        return 500, 50 * _MB
+        return 1_500, 50 * _MB
     return 8 if client == "mistral" else None, None
 
 
