@@ -10,8 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
-from langchain_tokenwindow.counting import TokenCounter
-from tests.support import wire
+from tests.support import billing, wire
 
 
 @dataclass
@@ -19,6 +18,7 @@ class Reply:
     text: str = ""
     calls: list = field(default_factory=list)  # (name, arguments) pairs
     reasoning: bool = False
+    reasoning_tokens: int = 0  # What the reasoning is billed, when made and when sent back.
 
 
 @dataclass
@@ -28,10 +28,12 @@ class Call:
     status: int = 200
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    size: int = 0  # Of the body, in bytes.
+    error: str = ""
 
     @property
     def messages(self):
-        return self.body.get("messages") or self.body["input"]
+        return self.body.get("messages") or self.body.get("contents") or self.body["input"]
 
     @property
     def text(self):
@@ -42,6 +44,7 @@ class Refused(Exception):
     """Raise it from `Server.reply` to answer with an error."""
 
     def __init__(self, message, *, status=400, code=None):
+        super().__init__(message)
         self.status = status
         self.body = {"error": {"message": message, "type": "invalid_request_error", "code": code}}
 
@@ -57,6 +60,7 @@ class Server:
         self.reply = "OK"  # Text, a Reply, or a function from the Call to either.
         self.edit = lambda answer: answer  # Rewrites the body, or the list of events.
         self.calls = []
+        self.reasoning_tokens = {}  # By the id of the reasoning item.
         self.ids = itertools.count()
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._http.owner = self
@@ -87,18 +91,29 @@ class Server:
         if "/embeddings" in call.path:
             return _embeddings(call.body)
         model = self.model or call.body.get("model") or "gpt-4o-mini"
-        counter = TokenCounter(model)
         api = wire.Responses if "/responses" in call.path else wire.Chat
-        if problem := api.problem(call.messages):
+        items = [] if isinstance(call.messages, str) else call.messages
+        if problem := api.foreign(items) or api.problem(items):
             raise Refused(problem)
-        call.prompt_tokens = _bill(counter, {**call.body, "model": model}) + self.surcharge
+        call.prompt_tokens = billing.Bill(call.body, model).total() + self.surcharge
+        call.prompt_tokens += sum(self.reasoning_tokens.get(i.get("id"), 0) for i in items)
         self.check_length(call)
         reply = self.script(call)
         said = [reply.text, *(name + json.dumps(arguments) for name, arguments in reply.calls)]
-        call.completion_tokens = sum(map(counter.count_text, said))
+        call.completion_tokens = sum(billing.tokens(text, model) for text in said)
         call.completion_tokens += "/deployments/" in call.path and "gpt-4o" in model  # Its end.
+        call.completion_tokens += reply.reasoning_tokens
         answer = api(model, reply, call if self.usage else None, self.ids)
+        if reply.reasoning and api is wire.Responses:
+            self.reasoning_tokens[answer.items[0]["id"]] = reply.reasoning_tokens
         return answer.events() if call.body.get("stream") else answer.whole()
+
+    def error_body(self, refusal):
+        return refusal.body
+
+    def encode_stream(self, events):
+        """The content type of a stream, and the bytes of each of its events."""
+        return "text/event-stream", [_event(event).encode() for event in events]
 
     def script(self, call):
         reply = self.reply(call) if callable(self.reply) else self.reply
@@ -116,15 +131,6 @@ class Server:
             )
 
 
-def _bill(counter, body):
-    """Plain chat is billed by the published formula, so that it checks the product's count."""
-    messages = body.get("messages", [{}])
-    plain = all(set(m) == {"role", "content"} and isinstance(m["content"], str) for m in messages)
-    if plain and "gpt-4" in body["model"] and not {"tools", "response_format"} & set(body):
-        return 3 + sum(4 + counter.count_text(message["content"]) for message in messages)
-    return counter.count_request(body)
-
-
 def _embeddings(body):
     inputs = body["input"] if isinstance(body["input"], list) else [body["input"]]
     data = []
@@ -139,17 +145,18 @@ def _embeddings(body):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server.owner
-        call = Call(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        size = int(self.headers["Content-Length"])
+        call = Call(self.path, json.loads(self.rfile.read(size)), size=size)
         server.calls.append(call)
         try:
             answer = server.edit(server.answer(call))
         except Refused as refusal:
-            call.status, answer = refusal.status, refusal.body
-        streamed = isinstance(answer, list)
-        parts = [
-            part.encode() for part in (map(_event, answer) if streamed else [json.dumps(answer)])
-        ]
-        self.deliver(call.status, "text/event-stream" if streamed else "application/json", parts)
+            call.status, call.error = refusal.status, str(refusal)
+            answer = server.error_body(refusal)
+        if isinstance(answer, list):
+            self.deliver(call.status, *server.encode_stream(answer))
+        else:
+            self.deliver(call.status, "application/json", [json.dumps(answer).encode()])
 
     def deliver(self, status, kind, parts, cut=None):
         self.send_response(status)

@@ -4,7 +4,7 @@ import json
 
 
 def text_of(message):
-    content = message.get("content") or message.get("output") or ""
+    content = message.get("content") or message.get("output") or message.get("parts") or ""
     if isinstance(content, str):
         return content
     return "".join(part.get("text") or text_of(part) for part in content)
@@ -47,6 +47,21 @@ class Chat:
             else:
                 waiting = {call["id"] for call in message.get("tool_calls") or ()}
         return f"No tool message answers {sorted(waiting)}." if waiting else None
+
+    @staticmethod
+    def foreign(messages):
+        """What is wrong with content that was written for another API, if anything."""
+        known = ("text", "image_url", "input_audio", "refusal", "audio", "file")
+        for message in messages:
+            content = message.get("content")
+            if content == []:
+                return "Invalid 'content': empty array."
+            for part in content if isinstance(content, list) else ():
+                if isinstance(part, dict) and part.get("type") not in known:
+                    return f"Invalid value: {part.get('type')!r}. Supported values are: {known}."
+            if any(len(call["id"]) > 40 for call in message.get("tool_calls") or ()):
+                return "Invalid 'tool_calls[0].id': string too long."
+        return None
 
     def whole(self):
         message = {"role": "assistant", "content": self.reply.text or None}
@@ -99,7 +114,7 @@ class Responses:
                 "input_tokens": billed.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0},
                 "output_tokens": billed.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
                 "total_tokens": billed.prompt_tokens + billed.completion_tokens,
             }
 
@@ -116,6 +131,16 @@ class Responses:
                 number = int(item["id"].removeprefix("rs_")) + 1
                 if following.get("id") not in (f"msg_{number}", f"fc_{number}"):
                     return f"Item '{item['id']}' was provided without its required following item."
+        return None
+
+    @staticmethod
+    def foreign(items):
+        """What is wrong with items that were written for another API, if anything."""
+        for item in items:
+            if item.get("type") == "reasoning" and not item.get("id", "").startswith("rs_"):
+                return "Missing required parameter: the id of a reasoning item."
+            if len(item.get("call_id", "")) > 64:
+                return "Invalid 'call_id': string too long."
         return None
 
     def whole(self):
