@@ -1,13 +1,15 @@
 """How close the usage handler comes to the bill, and what it costs to run.
 
-python -m benchmarks.metering [replay] [speed] [memory]
+python -m benchmarks.metering [replay] [speed] [reads] [parallel] [timeline] [memory]
 """
 
 import asyncio
+import json
 import mmap
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -20,8 +22,8 @@ from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, Too
 from langchain_core.outputs import ChatGenerationChunk
 
 from benchmarks import data
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler
-from tests.usage.calls import result, start
+from langchain_tokenwindow.usage import TokenUsageCallbackHandler, timeline
+from tests.usage.calls import result, say, start
 from tests.usage.odd_server import OddServer, chat_events
 
 
@@ -167,6 +169,96 @@ def report_speed():
             print(f"{mode:5} {length:6} chunks {ours:9.1f} {stock:9.1f}")
 
 
+def _open_streams(streams):
+    """A handler with this many streams in progress, each from its own user, and their ids."""
+    usage = TokenUsageCallbackHandler(group_by="user")
+    prompt = [HumanMessage("Go on.")]
+    runs = [start(usage, messages=prompt, user=user) for user in range(streams)]
+    for run_id in runs:
+        say(usage, run_id)
+    assert usage.total.calls == streams
+    return usage, runs
+
+
+def _reads(streams):
+    """Microseconds for a read when nothing is new, and for a chunk with each kind of read."""
+    usage, runs = _open_streams(streams)
+    sample = list(enumerate(runs))[:: max(1, streams // 500)]
+
+    def chunks(read):
+        for user, run_id in sample:
+            say(usage, run_id)
+            read(user)
+
+    reads = (lambda _: usage.total, lambda user: usage.of("user", user), lambda _: usage.by("user"))
+    idle = _best(lambda: [usage.total for _ in sample], 3)
+    return [t / len(sample) for t in (idle, *(_best(partial(chunks, r), 3) for r in reads))]
+
+
+def report_reads():
+    print("open streams  µs: total, nothing new  chunk + total  chunk + of  chunk + by")
+    for streams in (200, 2_000, 20_000):
+        print(f"{streams:12,}", *(f"{figure:15.1f}" for figure in _reads(streams)))
+
+
+def _concurrent_calls(calls):
+    """This many streams without usage at once, each reading the total on each of its chunks."""
+    usage, prompt = TokenUsageCallbackHandler(), [[HumanMessage("Go on.")]]
+    about = {"invocation_params": {"model": "gpt-4o-mini"}}
+
+    async def stream():
+        [run] = await AsyncCallbackManager([usage]).on_chat_model_start({}, prompt, **about)
+        for _ in range(5):
+            chunk = ChatGenerationChunk(message=AIMessageChunk(" word"))
+            await run.on_llm_new_token(chunk.text, chunk=chunk)
+            assert usage.total.output_tokens
+            await asyncio.sleep(0)
+        await run.on_llm_end(result(0, 0))
+
+    async def together():
+        await asyncio.gather(*(stream() for _ in range(calls)))
+
+    asyncio.run(together())
+
+
+def _tool_calls(calls):
+    """A stream without usage that makes this many tool calls, after a round of as many."""
+    usage, salt = TokenUsageCallbackHandler(), uuid4().hex
+    made = [{"name": "weather", "args": {"at": f"{salt}{i}"}, "id": f"c{i}"} for i in range(calls)]
+    prompt = [HumanMessage("Go on."), AIMessage("", tool_calls=made)]
+    prompt += [ToolMessage(f"Mild at {call['args']}.", tool_call_id=call["id"]) for call in made]
+    run_id = start(usage, messages=prompt)
+    for index, call in enumerate(made):
+        piece = {**call, "args": json.dumps(call["args"]), "index": index}
+        chunk = ChatGenerationChunk(message=AIMessageChunk("", tool_call_chunks=[piece]))
+        usage.on_llm_new_token("", chunk=chunk, run_id=run_id)
+        assert usage.total.output_tokens
+    usage.on_llm_end(result(0, 0), run_id=run_id)
+
+
+def report_parallel():
+    print("ms in all                 usual size  ten times  ratio")
+    for name, work, size in (
+        ("concurrent model calls", _concurrent_calls, 200),
+        ("concurrent model calls", _concurrent_calls, 2_000),
+        ("tool calls in one reply", _tool_calls, 20),
+        ("tool calls in one reply", _tool_calls, 200),
+    ):
+        usual, large = (_best(partial(work, n), 3) / 1000 for n in (size, 10 * size))
+        print(f"{size:5,} {name:23} {usual:8.1f} {large:10.1f} {large / usual:6.1f}")
+
+
+def report_timeline():
+    receipt = {"tokens": 900, "budget": 1000, "cut": 0, "parts": {"history": 800, "summary": 100}}
+    reply = result(900, 50).generations[0][0].message
+    reply.response_metadata = {"model_name": "gpt-4o-mini", "tokenwindow": receipt}
+    print("calls  ms to draw  kB in a notebook")
+    for calls in (200, 2_000, 20_000):
+        chat = [HumanMessage("Go on."), reply] * calls
+        elapsed = _best(lambda chat=chat: timeline(chat)._repr_html_(), 3)
+        print(f"{calls:6,} {elapsed / 1000:9.0f} {len(timeline(chat)._repr_html_()) / 1000:9.0f}")
+
+
 def _resident():
     """Bytes of memory in use, on Linux."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
@@ -186,6 +278,13 @@ def report_memory():
 
 
 if __name__ == "__main__":
-    parts = {"memory": report_memory, "speed": report_speed, "replay": report_replay}
+    parts = {
+        "memory": report_memory,
+        "speed": report_speed,
+        "reads": report_reads,
+        "parallel": report_parallel,
+        "timeline": report_timeline,
+        "replay": report_replay,
+    }
     for part in sys.argv[1:] or parts:
         parts[part]()

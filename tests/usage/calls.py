@@ -3,8 +3,8 @@
 import asyncio
 from uuid import uuid4
 
-from langchain_core.messages import AIMessage
-from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
 from langchain_tokenwindow.counting import TokenCounter
 
@@ -63,6 +63,11 @@ def start(handler, model="gpt-4o-mini", provider="openai", messages=(), **metada
         metadata={"ls_provider": provider, **metadata},
     )
     return run_id
+
+
+def say(handler, run_id, text=" word"):
+    chunk = ChatGenerationChunk(message=AIMessageChunk(text))
+    handler.on_llm_new_token(text, chunk=chunk, run_id=run_id)
 
 
 def result(sent=10, received=5, **details):

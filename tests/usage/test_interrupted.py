@@ -11,7 +11,7 @@ from langchain.agents import create_agent
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessageChunk
 
-from langchain_tokenwindow.usage import handler as handler_module
+from langchain_tokenwindow.usage import TokenUsageCallbackHandler, tracker
 from tests.support.server import Refused
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, count, result, start, tokens
 from tests.usage.test_reported import Scripted
@@ -175,14 +175,39 @@ def test_a_run_that_never_ends_is_in_the_total_and_flush_records_it(usage, confi
 
 @pytest.mark.parametrize("limit", [("MAX_OPEN_RUNS", 1), ("MAX_RUN_TIME", timedelta(0))])
 def test_runs_that_never_end_do_not_pile_up(usage, config, monkeypatch, limit):
-    monkeypatch.setattr(handler_module, *limit)
+    monkeypatch.setattr(tracker, *limit)
     for _ in range(5):
         walk_away(config)
     assert (len(usage.calls), len(usage.running), usage.total.calls) == (4, 1, 5)
 
 
 def test_a_run_that_was_given_up_on_is_billed_if_it_ends(usage, monkeypatch):
-    monkeypatch.setattr(handler_module, "MAX_OPEN_RUNS", 1)
-    for run_id in [start(usage) for _ in range(3)]:
+    monkeypatch.setattr(tracker, "MAX_OPEN_RUNS", 1)
+    for run_id in [start(usage, user="ana") for _ in range(3)]:
         usage.on_llm_end(result(10, 5), run_id=run_id)
-    assert tokens(usage.total) == (30, 15)
+    assert tokens(usage.total) == tokens(usage.of("user", "ana")) == (30, 15)
+
+
+@pytest.mark.parametrize("reports_usage", [True, False])
+@pytest.mark.parametrize("interruption", ["flush", "limit"])
+def test_a_stream_that_goes_on_after_it_was_recorded_is_billed_in_full(
+    server, monkeypatch, reports_usage, interruption
+):
+    saved = {}
+    usage = TokenUsageCallbackHandler(on_call=lambda call: saved.setdefault(call.run_id, call))
+    server.reply, server.usage = ANSWER, reports_usage
+    stream = server.openai(stream_usage=True).stream(QUESTION, {"callbacks": [usage]})
+    next(stream), next(stream)
+    if interruption == "flush":
+        usage.flush()
+        usage.flush()
+    else:
+        monkeypatch.setattr(tracker, "MAX_OPEN_RUNS", 1)
+        start(usage)
+    list(stream)
+    first, rest = saved.values()
+    assert (first.status, rest.status, rest.corrects) == ("abandoned", "ok", first.run_id)
+    assert first + rest == usage.total
+    sent, received = billed(server)
+    assert (usage.total.calls, tokens(usage.total)) == (1, (sent, received))
+    assert usage.total.cost * 10**8 == 15 * sent + 60 * received

@@ -1,4 +1,4 @@
-"""Hands records to the user's own ledger."""
+"""Hands each call's record to the user's `on_call`."""
 
 import inspect
 import logging
@@ -11,7 +11,7 @@ from langchain_tokenwindow.usage.records import CallUsage
 
 logger = logging.getLogger("langchain_tokenwindow")
 
-MAX_UNDELIVERED = 10_000
+MAX_UNDELIVERED = 100_000
 
 
 class Delivery:
@@ -36,6 +36,7 @@ class Delivery:
                     raise TypeError("on_call returned a coroutine: pass the async function itself.")
 
     async def drain(self, *, reraise: bool) -> None:
+        """Await an async `on_call` for each record that is held."""
         while self._on_call and (call := self._next()):
             with self._keeping(call, reraise):
                 await self._on_call(call)
@@ -50,6 +51,8 @@ class Delivery:
         try:
             yield
         except BaseException as error:
+            if len(self.undelivered) == MAX_UNDELIVERED:
+                logger.error("`undelivered` is full, and drops %r.", self.undelivered[0])
             self.undelivered.append(call)
             if reraise or not isinstance(error, Exception):
                 raise

@@ -1,30 +1,23 @@
-"""The callback handler: follows runs as LangChain reports them, and keeps the books."""
+"""The callback handler, which hears of every model call and reports the totals."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from datetime import timedelta
 from functools import partial
-from threading import RLock
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
-from cachetools import FIFOCache, LRUCache
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, GenerationChunk, LLMResult
 
 from langchain_tokenwindow.usage.delivery import Delivery
-from langchain_tokenwindow.usage.ledger import UsageReport, group, overview
+from langchain_tokenwindow.usage.live import LiveTotals
 from langchain_tokenwindow.usage.prices import Price, PriceList
 from langchain_tokenwindow.usage.records import CallUsage, Usage
 from langchain_tokenwindow.usage.run import Run
-from langchain_tokenwindow.usage.target import Target
-
-T = TypeVar("T")
-
-# LangChain reports no end for some runs, such as a protocol stream that its reader walks away from.
-MAX_OPEN_RUNS = 50_000
-MAX_RUN_TIME = timedelta(hours=2)
+from langchain_tokenwindow.usage.shared import Shared
+from langchain_tokenwindow.usage.totals import UsageReport, overview
+from langchain_tokenwindow.usage.tracker import Tracker
 
 
 class TokenUsageCallbackHandler(BaseCallbackHandler):
@@ -32,6 +25,7 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
 
     The provider's usage is taken where there is any. Otherwise the call is counted here and its
     record says `estimated`. Totals include what has arrived of the streams still in progress.
+    They cover this process only: to bill or cap across workers, store what `on_call` is given.
 
     Args:
         group_by: Metadata keys to keep totals for, such as `"session_id"`.
@@ -39,6 +33,16 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         prices: Your own prices, by model or Azure deployment name.
         max_calls: How many records `calls` keeps.
         max_groups: How many values of each key keep a total; the longest idle goes first.
+
+    Raises:
+        TypeError: If a key is not text, `on_call` is not callable or a price is not a `Price`.
+        ValueError: If a limit is not a whole number, or is too low.
+
+    Example:
+        >>> usage = TokenUsageCallbackHandler(group_by="user")
+        >>> config = {"callbacks": [usage], "metadata": {"user": "ana"}}
+        >>> llm.invoke("Hello", config)  # doctest: +SKIP
+        >>> print(usage.of("user", "ana").cost)  # doctest: +SKIP
     """
 
     # A trip to a worker thread for each chunk would cost far more than handling it.
@@ -59,18 +63,9 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         for name, limit, least in (("max_calls", max_calls, 0), ("max_groups", max_groups, 1)):
             if not isinstance(limit, int) or limit < least:
                 raise ValueError(f"{name} must be a whole number from {least} up; got {limit!r}.")
-        self._new_report = partial(UsageReport, keys, max_calls, max_groups)
-        self._report = self._new_report()
-        self._prices = PriceList(prices or {})
+        self._shared = Shared(PriceList(prices or {}))
         self._delivery = Delivery(on_call)
-        self._open: OrderedDict[UUID, Run] = OrderedDict()
-        self._closed: FIFOCache[UUID, None] = FIFOCache(4_096)
-        self._models: LRUCache[Target, str] = LRUCache(1_024)
-        # The garbage collector can close a forgotten stream, and so end a run, on a thread that
-        # is already in here. Such a record waits in `_unposted` until the books are consistent.
-        self._lock = RLock()
-        self._unposted: deque[tuple[Run, CallUsage]] = deque()
-        self._posting = False
+        self._tracker = Tracker(LiveTotals(keys, max_calls, max_groups), self._deliver)
         if self._delivery.is_async:
             # LangChain waits for an async hook in sync and async runs alike, so no record is left
             # to a task that the program's exit could cancel.
@@ -79,26 +74,23 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
 
     @property
     def total(self) -> Usage:
-        """All calls."""
-        total, running = self._read(lambda report: report.total)
-        return sum(running, total)
+        """All calls. A read counts only the streams that have come further since the last."""
+        return self._tracker.read(lambda totals: totals.of(None, "total"))
 
     @property
     def summaries(self) -> Usage:
         """The part of `total` that went on writing summaries."""
-        total, running = self._read(lambda report: report.summaries)
-        return sum((call for call in running if call.summary), total)
+        return self._tracker.read(lambda totals: totals.of(None, "summaries"))
 
     @property
     def calls(self) -> list[CallUsage]:
         """The most recent finished calls, oldest first."""
-        with self._lock:
-            return list(self._report.calls)
+        return self._tracker.read(lambda totals: list(totals.finished.calls), count_streams=False)
 
     @property
     def running(self) -> list[CallUsage]:
         """The streams in progress, counted as far as they have come."""
-        return [run.running() for run in self._streaming()]
+        return self._tracker.read(lambda totals: list(totals.running.values()))
 
     @property
     def undelivered(self) -> deque[CallUsage]:
@@ -106,26 +98,51 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         return self._delivery.undelivered
 
     def by(self, key: str) -> dict[Any, Usage]:
-        """The totals for each model, or for each value of a metadata key in `group_by`."""
-        totals, running = self._read(lambda report: report.by(key))
-        for call in running:
-            value = group(call, key)
-            totals[value] = totals.get(value, Usage()) + call
-        return totals
+        """The totals for each model, or for each value of a metadata key.
+
+        Args:
+            key: `"model"`, or a key in `group_by`.
+
+        Returns:
+            A new dict from each value to its total. Calls without the key are under `None`.
+
+        Raises:
+            ValueError: If no totals are kept for the key.
+        """
+        return self._tracker.read(lambda totals: totals.by(key))
+
+    def of(self, key: str, value: object) -> Usage:
+        """One of the totals that `by` gives, in time that does not grow with the number of values.
+
+        Args:
+            key: `"model"`, or a key in `group_by`.
+            value: The model's name or the key's value, such as a user's id.
+
+        Returns:
+            The total, which is empty if no call had that value.
+
+        Raises:
+            ValueError: If no totals are kept for the key.
+        """
+        return self._tracker.read(lambda totals: totals.of(key, value))
 
     def reset(self) -> UsageReport:
-        """Start again from zero, and return the finished calls' totals up to now."""
-        with self._lock:
-            report, self._report = self._report, self._new_report()
-        return report
+        """Start again from zero, in one atomic step. A call in progress goes to the new period.
+
+        Returns:
+            The totals of the calls that had finished.
+        """
+        return self._tracker.reset()
 
     def flush(self) -> None:
-        """Record the streams in progress as abandoned. For when the program shuts down."""
-        for run in self._streaming():
-            self._close(run, run.abandoned)
+        """Record the streams in progress as `abandoned`, such as when the program shuts down.
+
+        If one of them goes on after all, the difference is recorded when it ends.
+        """
+        self._tracker.flush()
 
     async def aflush(self) -> None:
-        """`flush`, where `on_call` is async."""
+        """`flush`, and wait until an async `on_call` has been given the records."""
         self.flush()
         await self._delivery.drain(reraise=self.raise_error)
 
@@ -133,7 +150,8 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         return overview(self.by("model"), self.total, self.summaries)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self._report.total}>"
+        total = self._tracker.read(lambda totals: totals.finished.total, count_streams=False)
+        return f"<{type(self).__name__}: {total}>"
 
     def on_chat_model_start(
         self,
@@ -143,12 +161,15 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         run_id: UUID,
         **kwargs: Any,
     ) -> None:
-        self._start(Run(run_id, self._prices, tuple(messages[0]), serialized=serialized, **kwargs))
+        """Called by LangChain before a chat model's request."""
+        prompt = tuple(messages[0])
+        self._tracker.start(Run(run_id, self._shared, prompt, serialized=serialized, **kwargs))
 
     def on_llm_start(
         self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._start(Run(run_id, self._prices, prompts[0], serialized=serialized, **kwargs))
+        """Called by LangChain before a text completion model's request."""
+        self._tracker.start(Run(run_id, self._shared, prompts[0], serialized=serialized, **kwargs))
 
     def on_llm_new_token(
         self,
@@ -158,74 +179,27 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         run_id: UUID,
         **kwargs: Any,
     ) -> None:
-        if run := self._open.get(run_id):
-            run.add_token(token, chunk)
+        """Called by LangChain with each chunk of a stream."""
+        if (run := self._tracker.open_run(run_id)) and run.add_token(token, chunk):
+            self._tracker.mark_changed(run)
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if run := self._open.get(run_id):
-            run.add_event(event)
+        """Called by LangChain with each event of a content-block stream."""
+        if (run := self._tracker.open_run(run_id)) and run.add_event(event):
+            self._tracker.mark_changed(run)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        with self._lock:
-            if run_id in self._closed:
-                return
-            run = self._open.get(run_id) or Run(run_id, self._prices, **kwargs)
-        self._close(run, partial(run.ended, response))
+        """Called by LangChain with the reply."""
+        if run := self._tracker.end(run_id, partial(Run, run_id, self._shared, **kwargs)):
+            self._tracker.finish(run, run.succeeded(response))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        if run := self._open.get(run_id):
-            self._close(run, partial(run.failed, error, kwargs.get("response")))
+        """Called by LangChain when a call fails or is cancelled."""
+        if run := self._tracker.end(run_id, lambda: None):
+            self._tracker.finish(run, run.failed(error, kwargs.get("response")))
 
-    def _streaming(self) -> list[Run]:
-        with self._lock:
-            return [run for run in list(self._open.values()) if run.stream.arrivals]
-
-    def _read(self, pick: Callable[[UsageReport], T]) -> tuple[T, list[CallUsage]]:
-        """Part of the books, and the streams that were not in them at that moment."""
-        with self._lock:
-            finished, runs = pick(self._report), self._streaming()
-        return finished, [run.running() for run in runs]
-
-    def _start(self, run: Run) -> None:
-        with self._lock:
-            run.answered = self._models.get(run.target)
-            self._closed.pop(run.id, None)
-            self._open[run.id] = run
-            oldest = next(iter(self._open.values()))
-            if len(self._open) <= MAX_OPEN_RUNS and run.started - oldest.started <= MAX_RUN_TIME:
-                return
-            if not oldest.stream.arrivals:
-                # Nothing is known to bill. Should it end after all, its usage is still recorded.
-                del self._open[oldest.id]
-                return
-        self._close(oldest, oldest.abandoned)
-
-    def _close(self, run: Run, settle: Callable[[], CallUsage]) -> None:
-        with self._lock:
-            if run.closing:
-                return
-            run.closing = True
-        call = settle()
-        with self._lock:
-            self._unposted.append((run, call))
-            if not self._posting:
-                self._posting = True
-                try:
-                    while self._unposted:
-                        self._post(*self._unposted.popleft())
-                finally:
-                    self._posting = False
+    def _deliver(self, call: CallUsage) -> None:
         self._delivery.send(call, reraise=self.raise_error)
-
-    def _post(self, run: Run, call: CallUsage) -> None:
-        self._open.pop(run.id, None)
-        self._closed[run.id] = None
-        self._report.add(call)
-        if run.answered:
-            self._models[run.target] = run.answered
-        if run.pays_for_batch:
-            for other in list(self._open.values()):
-                other.prepaid |= other.params is run.params
 
     def _then_deliver(self, hook: Callable[..., None]) -> Callable[..., Awaitable[None]]:
         async def hook_then_deliver(*args: Any, **kwargs: Any) -> None:

@@ -15,8 +15,8 @@ from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from langchain_tokenwindow.usage import failures
 from langchain_tokenwindow.usage.billing import Request, bill, block_types, service_tier
 from langchain_tokenwindow.usage.estimate import Estimator
-from langchain_tokenwindow.usage.prices import PriceList
 from langchain_tokenwindow.usage.records import CallUsage, Status
+from langchain_tokenwindow.usage.shared import Shared
 from langchain_tokenwindow.usage.stream import Stream
 from langchain_tokenwindow.usage.target import Target
 from langchain_tokenwindow.usage.tokens import Tokens, read
@@ -35,7 +35,7 @@ class Run:
     def __init__(
         self,
         run_id: UUID,
-        prices: PriceList,
+        shared: Shared,
         prompt: Sequence[BaseMessage] | str = (),
         *,
         serialized: Mapping[str, Any] | None = None,
@@ -48,41 +48,47 @@ class Run:
         settings = (serialized or {}).get("kwargs") or {}
         self.id = run_id
         self.started = datetime.now(UTC)
-        self.params = invocation_params or {}
-        self.tags = tuple(tags or ())
-        self.metadata = dict(metadata or ())
-        self.target = Target.of(settings, self.params, self.metadata)
-        self.answered: str | None = None
-        """The model that this call's reply names, or else the one that the last reply did."""
-        self.stream = self._new_stream()
-        self.prepaid = False
-        """Another call's usage includes this one's."""
-        self.closing = False
+        self.recorded: CallUsage | None = None
+        """What the totals already have of the call, if it was recorded as abandoned."""
+        self.revision = 0
+        """Goes up with each chunk."""
+        self.counted = 0
+        """The revision that the totals show."""
+        self.over = False
+        self._shared = shared
+        self._request = Request(settings, invocation_params or {}, prompt)
+        self._tags = tuple(tags or ())
+        self._metadata = dict(metadata or ())
+        self._target = Target.of(settings, self._request.params, self._metadata)
+        self._batched = batch_size > 1 and isinstance(prompt, str)
+        self._responses_api: bool | None = settings.get("use_responses_api")
         self._source = _NOTHING
-        self._prices = prices
-        self._prompt = prompt
-        self._request = Request(settings, self.params, prompt)
-        self._batched = batch_size > 1
-        self._responses_api = settings.get("use_responses_api")
         self._live: tuple[Estimator, int] | None = None
+        self.stream = self._new_stream()
 
-    @property
-    def pays_for_batch(self) -> bool:
-        """A text completion model reports the usage of a whole batch on its first prompt."""
-        return self._batched and isinstance(self._prompt, str) and any(self.stream.reported)
-
-    def add_token(self, token: object, chunk: object) -> None:
+    def add_token(self, token: object, chunk: object) -> bool:
+        """Take a chunk, or its bare text. Returns whether it was new."""
         if isinstance(chunk, ChatGenerationChunk):
-            if self._listens(_CHUNKS, chunk):
+            if new := self._listens(_CHUNKS, chunk):
                 self.stream.add_chunk(chunk.message, chunk.generation_info)
-        elif isinstance(token, str) and self._listens(_TOKENS, chunk or object()):
+            return new
+        if isinstance(token, str) and self._listens(_TOKENS, chunk or object()):
             self.stream.add_text(token)
+            return True
+        return False
 
-    def add_event(self, event: Mapping[str, Any]) -> None:
-        if self._listens(_EVENTS, event):
+    def add_event(self, event: Mapping[str, Any]) -> bool:
+        """Take an event of the content-block protocol. Returns whether it was new."""
+        if new := self._listens(_EVENTS, event):
             self.stream.add_event(event)
+        return new
 
-    def ended(self, result: LLMResult) -> CallUsage:
+    def drop_text(self) -> None:
+        """Free the prompt and the chunks of a run that may never end."""
+        self._request.prompt, self._source, self.stream = (), _NOTHING, self._new_stream()
+
+    def succeeded(self, result: LLMResult) -> CallUsage:
+        """The record of a call that returned."""
         generations = [generation for choices in result.generations for generation in choices]
         first = generations[0] if generations else None
         message = first.message if isinstance(first, ChatGeneration) else None
@@ -91,19 +97,27 @@ class Run:
         metadata.update(message.response_metadata if message else ())
         self.stream.metadata = metadata | self.stream.metadata
         self.stream.block_types |= block_types(message and message.content)
+        if named := self._target.named_in(self.stream.metadata):
+            self._shared.note_reply(self._target, named)
         # Every choice carries the usage of the whole call.
         usage = message.usage_metadata if isinstance(message, AIMessage) else None
         if message and usage and usage.get("total_cost") == 0 and not self._wrote(message):
             return self._record("cached", Tokens())
-        if self.prepaid:
+        if self._batched and self._shared.is_paid_batch(self._request.params):
             return self._record("ok", Tokens())
-        # Where several chunks had usage, LangChain's sum of them may be wrong.
+        # Where several chunks had usage, LangChain's sum of them may be wrong. Gemini's client
+        # sends differences, even negative ones, so there only the sum is right.
+        summed = self.stream.reports < 2 or self._target.provider == "google_genai"
         final = usage or metadata.get("token_usage") or metadata.get("usage")
-        if final and isinstance(final, Mapping) and self.stream.reports < 2:
+        if final and isinstance(final, Mapping) and summed:
             self.stream.add_report(final, final=True)
-        return self._settle("ok", generations)
+        if self._batched and any(self.stream.reported):
+            # A text completion model reports the usage of a whole batch on its first prompt.
+            self._shared.note_paid_batch(self._request.params)
+        return self._complete("ok", generations)
 
     def failed(self, error: BaseException, partial: LLMResult | None) -> CallUsage:
+        """The record of a call that raised. It has no tokens if the provider never began."""
         stream = self.stream
         status: Status = "cancelled" if failures.is_cancellation(error) else "failed"
         if body := failures.rejected_reply(partial):
@@ -112,14 +126,16 @@ class Run:
                 return self._record(status, tokens, error=error)
         answered = body or stream.pieces or stream.calls or stream.reasoned or stream.reports
         if answered or failures.was_accepted(error, stream_opened=stream.arrivals > 0):
-            return self._settle(status, error=error)
+            return self._complete(status, error=error)
         return self._record(status, Tokens(), error=error)
 
     def abandoned(self) -> CallUsage:
-        return self._settle("abandoned")
+        """The record of a stream whose end may never be reported."""
+        return self._complete("abandoned")
 
     def running(self) -> CallUsage:
-        return self._settle("running")
+        """The provisional record of a stream in progress."""
+        return self._complete("running")
 
     def _listens(self, source: int, arrival: object) -> bool:
         """Follow only the best source that the model offers, since each repeats the others."""
@@ -128,15 +144,16 @@ class Run:
         return source == self._source and self.stream.is_new(arrival)
 
     def _new_stream(self) -> Stream:
-        return Stream(only_totals=self.target.provider in ("openai", "azure"))
+        return Stream(only_totals=self._target.provider in ("openai", "azure"))
 
     def _wrote(self, message: BaseMessage) -> bool:
         """An in-memory cache marks a hit on the very reply that the first call is yet to report."""
         return self._source == _CHUNKS or str(self.id) in (message.id or "")
 
-    def _settle(
+    def _complete(
         self, status: Status, whole: Sequence[Generation] = (), error: BaseException | None = None
     ) -> CallUsage:
+        """The record from the provider's usage, with our own count of any side that it lacks."""
         stream, tokens = self.stream, self.stream.reported
         complete = status == "ok" or stream.finished
         said = stream.pieces or stream.calls or stream.refusal or any(map(_has_output, whole))
@@ -149,7 +166,7 @@ class Run:
         if tokens.input and output_known:
             return self._record(status, tokens, error=error, lower_bound=not complete)
 
-        hidden = not complete or unseen or not self._prompt
+        hidden = not complete or unseen or not self._request.prompt
         try:
             estimator, prompt = self._estimator(status, need_prompt=not tokens.input)
             if not tokens.input:
@@ -167,14 +184,18 @@ class Run:
     def _estimator(self, status: Status, *, need_prompt: bool) -> tuple[Estimator, int]:
         if status == "running" and self._live:
             return self._live
-        host = "azure/" if self.target.provider == "azure" else ""
+        host = "azure/" if self._target.provider == "azure" else ""
         counter = _counter(host + self._model())
-        if not counter.known and self.target.requested:
-            counter = _counter(host + self.target.model(None))
+        if not counter.known and self._target.requested:
+            counter = _counter(host + self._target.model(None))
         # The counter is for the model that answered, whichever was asked for.
-        params = {**self.params, "model": None, "use_responses_api": self._used_responses_api()}
+        params = {
+            **self._request.params,
+            "model": None,
+            "use_responses_api": self._used_responses_api(),
+        }
         estimator = Estimator(counter, {k: v for k, v in params.items() if v is not None})
-        ready = estimator, estimator.prompt(self._prompt) if need_prompt else 0
+        ready = estimator, estimator.prompt(self._request.prompt) if need_prompt else 0
         if status == "running":
             self._live = ready
         return ready
@@ -188,7 +209,7 @@ class Run:
         # A model that passes on bare tokens shows its tool calls only in the final message.
         if whole and not (self._source == _CHUNKS or stream.calls):
             return sum(map(estimator.whole, whole))
-        if isinstance(self._prompt, str):
+        if isinstance(self._request.prompt, str):
             return estimator.plain(stream)
         summarised = bool(self._used_responses_api())
         return estimator.streamed(stream, complete=complete, summarised=summarised)
@@ -200,8 +221,8 @@ class Run:
         return False if "finish_reason" in metadata else self._responses_api
 
     def _model(self) -> str:
-        self.answered = self.target.answered(self.stream.metadata) or self.answered
-        return self.target.model(self.answered)
+        named = self._target.named_in(self.stream.metadata)
+        return self._target.model(named or self._shared.deployed_model(self._target))
 
     def _record(
         self,
@@ -212,10 +233,13 @@ class Run:
         estimated: bool = False,
         lower_bound: bool = False,
     ) -> CallUsage:
+        if (earlier := self.recorded) and (estimated or not tokens.input):
+            # Only the provider's own figures may take back what was recorded.
+            tokens = tokens.latest(Tokens(earlier.input_tokens, earlier.output_tokens))
         model, metadata = self._model(), self.stream.metadata
         usage = bill(
-            self._prices,
-            self.target,
+            self._shared.prices,
+            self._target,
             model,
             tokens,
             metadata=metadata,
@@ -237,11 +261,11 @@ class Run:
             model=model,
             status=status,
             started=self.started,
-            summary=SUMMARY_TAG in self.tags,
+            summary=SUMMARY_TAG in self._tags,
             service_tier=service_tier(metadata, self._request),
             error=None if error is None else type(error).__name__,
-            tags=self.tags,
-            metadata=self.metadata,
+            tags=self._tags,
+            metadata=self._metadata,
         )
 
 

@@ -15,7 +15,10 @@ from langchain_tokenwindow.usage.tokens import Tokens, read, service_tier
 
 
 class Stream:
-    """Every chunk passes through here, so it only files things away."""
+    """Every chunk passes through here, so it only stores what it is given.
+
+    With `only_totals`, each report of usage is taken as a running total and never as an increment.
+    """
 
     def __init__(self, *, only_totals: bool = False) -> None:
         self._only_totals = only_totals
@@ -47,9 +50,11 @@ class Stream:
         return True
 
     def add_text(self, text: str) -> None:
+        """Take a piece of a reply that comes as bare text."""
         self._add(self.text, text)
 
     def add_chunk(self, message: BaseMessage, info: Mapping[str, Any] | None) -> None:
+        """Take a chat model's chunk, with its `generation_info`."""
         before = len(self.pieces)
         if isinstance(content := message.content, str):
             self._add(self.text, content)
@@ -104,6 +109,7 @@ class Stream:
 
     @property
     def finished(self) -> bool:
+        """Whether the provider has said why the reply ended."""
         return any(map(self.metadata.get, ("finish_reason", "normalized_finish_reason")))
 
     def message(self, metadata: Mapping[str, Any]) -> AIMessageChunk:

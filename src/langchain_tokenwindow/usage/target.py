@@ -29,7 +29,7 @@ class Target(NamedTuple):
             version=_text(settings.get("model_version")),
         )
 
-    def answered(self, metadata: Mapping[str, Any]) -> str | None:
+    def named_in(self, metadata: Mapping[str, Any]) -> str | None:
         """The model that a reply names, unless it only echoes the deployment's name."""
         name = _text(metadata.get("model_name"), metadata.get("model"))
         if name and self.version:

@@ -147,7 +147,7 @@ def _usage(
     metadata = as_mapping(reply.get("response_metadata"))
     provider = metadata.get("model_provider")
     target = Target(provider if isinstance(provider, str) else None)
-    model = target.model(target.answered(metadata))
+    model = target.model(target.named_in(metadata))
     if as_mapping(reply.get("usage_metadata")).get("total_cost") == 0:
         return model, Usage(calls=1)  # LangChain's own cache answered.
     usage = bill(

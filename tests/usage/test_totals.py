@@ -1,4 +1,4 @@
-"""Totals, groups, and the user's own ledger."""
+"""Totals, groups, and `on_call`."""
 
 import asyncio
 import gc
@@ -56,7 +56,7 @@ def test_a_run_id_may_be_used_again(server, usage):
     assert tokens(usage.total) == billed(server)
 
 
-def test_a_run_that_ends_in_the_middle_of_another_s_posting_is_kept(usage, monkeypatch):
+def test_a_run_that_ends_in_the_middle_of_another_s_recording_is_kept(usage, monkeypatch):
     pending, add = [start(usage)], UsageReport.add
 
     def interrupted(report, call):
@@ -145,16 +145,16 @@ def test_summaries_are_totalled_apart_and_printed(server, usage, config):
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("way", ["invoke", "stream", "ainvoke", "astream"])
 def test_on_call_gets_each_record_once(server, way, asynchronous):
-    ledger = []
+    saved = []
 
     async def write(call):
         await asyncio.sleep(0.01)
-        ledger.append(call)
+        saved.append(call)
 
-    usage = TokenUsageCallbackHandler(on_call=write if asynchronous else ledger.append)
+    usage = TokenUsageCallbackHandler(on_call=write if asynchronous else saved.append)
     config = {"callbacks": [usage], "metadata": {"invoice": 7}}
     WAYS[way](server.openai(), QUESTION, config)
-    assert ledger == usage.calls and ledger[0].metadata["invoice"] == 7
+    assert saved == usage.calls and saved[0].metadata["invoice"] == 7
 
 
 def test_on_call_may_read_the_handler():
@@ -165,7 +165,7 @@ def test_on_call_may_read_the_handler():
 
 
 def fail(_):
-    raise OSError("The ledger is down.")
+    raise OSError("The database is down.")
 
 
 async def afail(call):
@@ -173,7 +173,7 @@ async def afail(call):
 
 
 @pytest.mark.parametrize("on_call", [fail, afail, lambda call: afail(call)])
-def test_a_failing_ledger_loses_neither_the_reply_nor_the_record(server, caplog, on_call):
+def test_a_failing_on_call_loses_neither_the_reply_nor_the_record(server, caplog, on_call):
     usage = TokenUsageCallbackHandler(on_call=on_call)
     assert server.openai().invoke(QUESTION, {"callbacks": [usage]}).text == "OK"
     assert list(usage.undelivered) == usage.calls and tokens(usage.total) == billed(server)
@@ -184,17 +184,17 @@ def test_a_failing_ledger_loses_neither_the_reply_nor_the_record(server, caplog,
 def test_raise_error_lets_on_call_stop_the_run(server, caplog):
     usage = TokenUsageCallbackHandler(on_call=fail)
     usage.raise_error = True
-    with pytest.raises(OSError, match="ledger is down"):
+    with pytest.raises(OSError, match="database is down"):
         server.openai().invoke(QUESTION, {"callbacks": [usage]})
     assert tokens(usage.total) == billed(server)
     caplog.clear()
 
 
 async def test_aflush_delivers_streams_in_progress(server):
-    ledger = asyncio.Queue()
-    usage = TokenUsageCallbackHandler(on_call=ledger.put)
+    saved = asyncio.Queue()
+    usage = TokenUsageCallbackHandler(on_call=saved.put)
     stream = server.openai().astream(QUESTION, {"callbacks": [usage]})
     await anext(stream)
     await usage.aflush()
     await stream.aclose()
-    assert (ledger.get_nowait().status, ledger.empty()) == ("abandoned", True)
+    assert (saved.get_nowait().status, saved.empty()) == ("abandoned", True)
