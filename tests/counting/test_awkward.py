@@ -96,7 +96,7 @@ def test_a_document_costs_by_its_pages():
         block = {"type": "file", "file": {"filename": "a.pdf", "file_data": data}}
         return TokenCounter("gpt-4o").count([HumanMessage([block])])
 
-    assert count(21) - count(1) == 20 * (1_000 + 765)
+    assert count(21) - count(1) == 20 * 1_800
 
 
 def test_a_file_is_read_only_if_it_says_that_it_is_text():

@@ -88,7 +88,7 @@ def response_format(schema: Any, *, streamed_responses: bool) -> Any:
     if isinstance(schema, dict) and schema.get("type") in ("json_object", "json_schema", "text"):
         return schema
     bare = isinstance(schema, dict) and "name" not in schema
-    if bare and not _convertible(schema):
+    if bare and not ("properties" in schema and _convertible(schema)):
         return {"type": "json_schema", "name": schema.get("title", ""), "schema": schema}
     if not is_basemodel_subclass(schema):
         return _compat.response_format(schema)

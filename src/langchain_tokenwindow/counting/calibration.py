@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 
+from langchain_tokenwindow.counting.chat_templates import Template
 from langchain_tokenwindow.counting.counter import TokenCounter
-from langchain_tokenwindow.counting.template import Template
 from langchain_tokenwindow.models.chains import chat_model
 from langchain_tokenwindow.models.settings import OUTPUT_LIMITS
 
@@ -25,6 +25,17 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
 
     With the model's own `tokenizer` the counter is exact for text; without, it is a closer
     estimate. A model whose rules are known, and borne out by the calls, keeps them.
+
+    Args:
+        model: A chat model that reports its usage. Its bindings are not sent.
+        tokenizer: The model's own, as for `TokenCounter`.
+
+    Returns:
+        A new counter. No other counter is changed.
+
+    Raises:
+        TypeError: If `model` is not a chat model.
+        ValueError: If its replies report no usage.
     """
     counter = TokenCounter(model, tokenizer=tokenizer)
     chat = chat_model(model)
@@ -51,13 +62,12 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     if counter.exact and borne_out(counter):
         return counter
     alone, with_system, with_turn, with_sample, _ = bills
-    unscaled = counter.calibrated(Template(scale=1.0))
+    unscaled = counter.calibrated(Template())
     word, sample = map(unscaled.count_text, (_WORD, _SAMPLE))
     turn = max(0, with_turn - alone - 2 * word)
     message = turn // 2
     priming = with_system - 2 * (message + word)
     template = Template(
-        scale=1.0,
         exact=True,
         message=message,
         assistant=turn % 2,
@@ -66,7 +76,7 @@ def calibrate(model: Any, *, tokenizer: Any = None) -> TokenCounter:
     )
     if not borne_out(counter.calibrated(template)):
         ratio = (with_sample - alone + word) / sample
-        template = replace(template, scale=max(1.0, math.ceil(20 * ratio) / 20), exact=False)
+        template = replace(template, scale=math.ceil(20 * ratio) / 20, exact=False)
     return counter.calibrated(template)
 
 

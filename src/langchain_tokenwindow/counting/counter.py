@@ -9,12 +9,13 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting.body import request_body, settings_key
+from langchain_tokenwindow.counting.chat_templates import Template
 from langchain_tokenwindow.counting.claude import ClaudeCounter
 from langchain_tokenwindow.counting.gemini import GeminiCounter
 from langchain_tokenwindow.counting.openai import OpenAICounter
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.schemas import compact
-from langchain_tokenwindow.counting.template import Template, TemplateCounter
+from langchain_tokenwindow.counting.template import TemplateCounter
 from langchain_tokenwindow.counting.tokenizer import adapt
 from langchain_tokenwindow.models import Limits, ModelSpec, catalogue
 from langchain_tokenwindow.models.chains import Bound, bound_model
@@ -257,7 +258,9 @@ class TokenCounter:
             # A tokenizer that was given with no model of its own is meant for this one.
             tokenizer = None if identify(self._given).base or spec.exact else tokenizer
         elif self._template:
-            return TemplateCounter(spec, body, tokenizer, self._template)
+            family = _FAMILIES[spec.family]
+            estimator = family if issubclass(family, TemplateCounter) else TemplateCounter
+            return estimator(spec, body, tokenizer, self._template)
         counter: RequestCounter = _FAMILIES[spec.family](spec, body, tokenizer)
         return counter
 

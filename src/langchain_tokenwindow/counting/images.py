@@ -1,15 +1,39 @@
-"""What a picture costs, from its size."""
+"""What a picture and a page of a PDF cost, by model."""
 
 import math
+import re
+from bisect import bisect_right
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from langchain_tokenwindow.counting.guess import Guess
-from langchain_tokenwindow.models import ModelSpec, catalogue
+from langchain_tokenwindow.models import ModelSpec, catalogue, names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vision:
+    """Bills every picture alike, as Gemini 3 does. The subclasses go by its size."""
+
+    picture: int = 0
+    page: int = 1_800
+    """A page of a PDF, with its text."""
+
+    def cost(self, width: int, height: int, detail: str | None) -> int:
+        """Return the tokens of a picture of this size, at OpenAI's level of `detail`."""
+        return self.picture
+
+    def unshown(self, width: int, height: int, detail: str | None) -> int:
+        """Return the tokens of a picture that is sent where the model does not see it."""
+        return Guess(self.cost(width, height, detail))
+
+    def most(self, detail: str | None) -> int:
+        """Return the tokens of a large picture, for when the size is not known."""
+        return self.cost(2048, 768, detail)
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """Billed by the 512-pixel tile."""
+class Tiles(Vision):
+    """OpenAI's older rule: by the 512-pixel tile."""
 
     base: int
     tile: int
@@ -18,26 +42,28 @@ class Tiles:
         if detail == "low":
             return self.base
         shrink = min(1, 2048 / max(width, height), 768 / min(width, height))
-        across, down = (
-            math.ceil(max(1, int(side * shrink + 1e-6)) / 512) for side in (width, height)
-        )
+        across, down = (math.ceil(side / 512) for side in _shrunk(width, height, shrink))
         return self.base + self.tile * across * down
 
-    def unshown(self, width: int, height: int, detail: str | None) -> int:
-        return Guess(self.cost(width, height, detail))
 
-    def most(self, detail: str | None) -> int:
-        return self.cost(2048, 768, detail)
+class Fit(NamedTuple):
+    """What a picture is shrunk to: first its longer side in pixels, then a number of patches."""
+
+    side: int
+    patches: int
+
+
+_SMALL = Fit(65_535, 1_536)
 
 
 @dataclass(frozen=True)
-class Patches:
-    """Billed by the 32-pixel patch, after shrinking to a budget of patches."""
+class Patches(Vision):
+    """OpenAI's newer rule: by the 32-pixel patch, with a limit for each level of detail."""
 
     multiplier: float
-    budget: int = 1536
-    original: int | None = None
-    """The budget at `detail="original"`, on models that have it."""
+    high: Fit = _SMALL
+    low: Fit | None = None
+    original: Fit | None = None
     default: str = "high"
 
     def cost(self, width: int, height: int, detail: str | None) -> int:
@@ -49,10 +75,12 @@ class Patches:
         return self._tokens(patches) - patches - 1
 
     def most(self, detail: str | None) -> int:
-        return self._tokens(self._budget(detail))
+        fit = self._fit(detail)
+        return self._tokens(min(fit.patches, math.ceil(fit.side / 32) ** 2))
 
     def _patches(self, width: int, height: int, detail: str | None) -> int:
-        budget = self._budget(detail)
+        side, budget = self._fit(detail)
+        width, height = _shrunk(width, height, min(1, side / max(width, height)))
         across, down = width / 32, height / 32
         if math.ceil(across) * math.ceil(down) > budget:
             shrink = math.sqrt(budget / (across * down))
@@ -61,44 +89,106 @@ class Patches:
             across, down = across * shrink - 1e-9, down * shrink - 1e-9
         return min(budget, math.ceil(across) * math.ceil(down))
 
-    def _budget(self, detail: str | None) -> int:
-        level = self.default if detail in (None, "auto") else detail
-        return self.original if self.original and level == "original" else self.budget
+    def _fit(self, detail: str | None) -> Fit:
+        level = self.default if detail in (None, "auto") else str(detail)
+        return {"low": self.low, "original": self.original}.get(level) or self.high
 
     def _tokens(self, patches: int) -> int:
         # The bills round up in floating point too: 300 patches at 1.62 make 487.
+        # Most have one token more than OpenAI's guide gives, which is also the safe side.
         return math.ceil(patches * self.multiplier) + 1
 
 
-Vision = Tiles | Patches
+@dataclass(frozen=True)
+class ClaudePatches(Vision):
+    """A token for each 28-pixel patch, at the largest size that is within both limits."""
 
-_TILES = Tiles(70, 140)
-_LARGE = Patches(1.2, budget=2_500, original=10_000)
-_FULL_SIZE = replace(_LARGE, default="original")
-_NEWEST = replace(_FULL_SIZE, original=30_000)
+    fit: Fit
+
+    def cost(self, width: int, height: int, detail: str | None) -> int:
+        longer, shorter = max(width, height), min(width, height)
+
+        def patches(side: int) -> int:
+            return math.ceil(side / 28) * math.ceil(max(1, round(side * shorter / longer)) / 28)
+
+        sides = range(1, min(longer, self.fit.side) + 1)
+        return patches(bisect_right(sides, self.fit.patches, key=patches))
+
+    def most(self, detail: str | None) -> int:
+        return self.fit.patches
+
+
+@dataclass(frozen=True)
+class GeminiTiles(Vision):
+    """Gemini 2's rule: a small picture is one tile, and a larger one is cropped into several."""
+
+    def cost(self, width: int, height: int, detail: str | None) -> int:
+        if max(width, height) <= 384:
+            return self.picture
+        width, height = _shrunk(width, height, min(1, 3072 / max(width, height)))
+        tile = min(768, max(256, int(min(width, height) / 1.5)))
+        return self.picture * math.ceil(width / tile) * math.ceil(height / tile)
+
+
+_LOW, _HIGH, _LARGE = Fit(512, 256), Fit(2_048, 2_500), Fit(2_048, 6_144)
+_GPT_5_4 = Patches(1.2, _HIGH, low=_LARGE, original=Fit(6_000, 10_000))
+_GPT_5_5 = replace(_GPT_5_4, low=_LOW, default="original")
+_GPT_5_6 = replace(_GPT_5_5, original=Fit(65_535, 30_000))
 # A model takes the longest name that its own starts with.
 _OPENAI: dict[str, Vision] = {
     "gpt-3 gpt-4 chatgpt-4o gpt-audio": Tiles(85, 170),
     "gpt-4o-mini": Tiles(2833, 5667),
-    "gpt-4.1-mini": Patches(1.62),
+    "gpt-4.1-mini": Patches(1.62, _LARGE),
     "gpt-4.1-nano": Patches(2.46),
     "o1 o3": Tiles(75, 150),
     "o4-mini codex-mini": Patches(1.72),
     "computer-use": Tiles(65, 129),
-    "gpt-5": _TILES,
-    "gpt-5-mini gpt-5.1-codex-mini gpt-5.2 gpt-5.3": Patches(1.2),
+    "gpt-5": Tiles(70, 140),
+    "gpt-5-mini gpt-5.1-codex-mini": Patches(1.2),
     "gpt-5-nano": Patches(1.5),
-    "gpt-5.4": _LARGE,
-    "gpt-5.5": _FULL_SIZE,
-    "gpt-5.6": _NEWEST,
+    "gpt-5.2 gpt-5.3": Patches(1.2, _LARGE),
+    "gpt-5.4": _GPT_5_4,
+    "gpt-5.5": _GPT_5_5,
+    "gpt-5.6": _GPT_5_6,
 }
-_BY_NAME = {name: vision for names, vision in _OPENAI.items() for name in names.split()}
+_BY_NAME = {name: vision for listed, vision in _OPENAI.items() for name in listed.split()}
+_NEWER_OPENAI = replace(_GPT_5_6, high=Fit(65_535, 2_500))
+
+_CLAUDE_3 = ClaudePatches(Fit(1_568, 1_568), page=2_300)
+_CLAUDE_4_7 = ClaudePatches(Fit(2_576, 4_784), page=3_000)
+_GEMINI_1 = Vision(picture=258, page=258)
+_GEMINI_2 = {
+    "": GeminiTiles(picture=258, page=258),
+    "low": Vision(picture=64, page=64),
+    "medium": Vision(picture=256, page=256),
+}
+_GEMINI_3 = {
+    "": Vision(picture=1_120, page=560),
+    "low": Vision(picture=280, page=280),
+    "medium": Vision(picture=560, page=560),
+    "high": Vision(picture=1_120, page=1_120),
+    "ultra_high": Vision(picture=2_240, page=1_120),
+}
+_UNKNOWN = Patches(1.4, Fit(65_535, 2_500))
 
 
-def vision_for(spec: ModelSpec) -> Vision:
-    """How a model bills pictures."""
-    if spec.family != "openai":
-        return Patches(1.75, 2_500)
-    if spec.base not in catalogue.OPENAI:
-        return _NEWEST
-    return _BY_NAME[max(filter(spec.base.startswith, _BY_NAME), key=len)]
+def vision_for(spec: ModelSpec, resolution: Any = None) -> Vision:
+    """Return how a model bills pictures and pages. `resolution` is Gemini's `media_resolution`."""
+    if spec.family == "openai":
+        if spec.base not in catalogue.OPENAI:
+            return _NEWER_OPENAI
+        return _BY_NAME[max(filter(spec.base.startswith, _BY_NAME), key=len)]
+    if spec.family == "claude":
+        claude = names.claude(spec.name)
+        return _CLAUDE_3 if claude and claude.version < (4, 7) else _CLAUDE_4_7
+    if spec.family == "gemini":
+        version = re.search(r"gemini-([12])\b", (spec.name or "").lower())
+        if version and version[1] == "1":
+            return _GEMINI_1
+        levels = _GEMINI_2 if version else _GEMINI_3
+        return levels.get(str(resolution).lower().rpartition("resolution_")[2], levels[""])
+    return _UNKNOWN
+
+
+def _shrunk(width: int, height: int, factor: float) -> tuple[int, int]:
+    return max(1, int(width * factor + 1e-6)), max(1, int(height * factor + 1e-6))

@@ -1,4 +1,7 @@
-"""Content that is not text: pictures by their size, the rest on the high side. Fetches nothing."""
+"""Counting content that is not plain text: pictures by their size, and the rest by a guess.
+
+Nothing is fetched, so whatever is given by a URL or an id is a guess.
+"""
 
 import base64
 import io
@@ -12,15 +15,21 @@ from langchain_tokenwindow.counting.images import Vision
 
 _UNSEEN_FILE = 8_000
 _UNSEEN_AUDIO = 2_000
-_REASONING = 1_024
-_UNKNOWN = 256
-_PAGE_TEXT = 1_000
+_UNSEEN_REASONING = 1_024
+_UNKNOWN_BLOCK = 256
+_DOCUMENT_MARKUP = 32
 _AUDIO_PER_SECOND = 32
+_ENCRYPTED_CHARACTERS = 5
+"""The characters of encrypted text, such as a search result, that make one token."""
 
+_FILES = ("file", "input_file", "document", "text-plain", "media")
+_WRITTEN_OUT = ("tool_result", "search_result", "searchResult", "json", "guardContent")
 _ENCODED = re.compile(r"[A-Za-z0-9+/=_-]{64,}")
-_TEXT_TYPE = re.compile(r"(data:)?(text/|application/(json|xml))")
+_TEXT_TYPE = re.compile(r"(data:)?(text/|application/(json|xml))|(txt|md|csv|html)$")
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 _PACKED_OBJECTS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL)
+_HEADER_LENGTHS = (4 << 10, 256 << 10, None)
+"""How much of a picture to decode, in turn. A JPEG's size can come after a long thumbnail."""
 _MAX_UNPACKED = 1 << 20
 _MAX_DEPTH = 32
 
@@ -28,51 +37,78 @@ Count = Callable[[str], int]
 
 
 def is_image(block: Mapping[str, Any]) -> bool:
-    kind = block.get("type", "image" if "image" in block else None)
+    """Return whether a content block is a picture, in any provider's form."""
+    kind = _kind(block)
+    if kind in ("media", "file"):
+        return str(block.get("mime_type")).startswith("image/")
     return kind in ("image", "image_url", "input_image", "computer_screenshot")
 
 
-def opaque_cost(block: Mapping[str, Any], vision: Vision, count: Count) -> Guess:
-    """A high estimate for a block or input item that is not text, a picture or a call."""
-    kind = str(block.get("type"))
-    if kind == "tool_result":
-        return Guess(32 + _readable(block.get("content"), vision, count, 1), 0)
-    if kind in ("file", "input_file", "document", "text-plain"):
-        return Guess(_file(block, vision, count))
-    if "audio" in kind:
-        return Guess(_audio(_inline(block)))
-    if kind in ("video", "media", "video_url"):
-        return Guess(_UNSEEN_FILE)
-    if kind in ("reasoning", "compaction", "redacted_thinking"):
-        return Guess(_REASONING + _readable(block, vision, count))
-    if kind == "thinking":
-        return Guess(count(str(block.get("thinking"))) + 32)
-    return Guess(_UNKNOWN + _readable(block, vision, count))
-
-
 def image_cost(block: Mapping[str, Any], vision: Vision, *, shown: bool = True) -> int:
+    """Return a picture's tokens: a `Guess` if they depend on a size that cannot be read."""
     holders = (block, block.get("image_url"), block.get("extras"))
     detail = next((h["detail"] for h in holders if isinstance(h, dict) and h.get("detail")), None)
-    if size := _image_size(_inline(block)):
+    if size := _image_size(_payload(block)):
         return vision.cost(*size, detail) if shown else vision.unshown(*size, detail)
     most = vision.most(detail)
     return most if most == vision.cost(1, 1, detail) else Guess(most)
 
 
-def _image_size(data: bytes) -> tuple[int, int] | None:
-    if not data:
+def opaque_cost(block: Mapping[str, Any], vision: Vision, count: Count, depth: int = 0) -> Guess:
+    """Return an estimate for a block or input item that is not text, a picture or a call.
+
+    Its `doubt` leaves out any text that the block spells out, since that is sure to be billed.
+    """
+    kind = _kind(block)
+    if "audio" in kind or str(block.get("mime_type")).startswith("audio/"):
+        return Guess(_audio(_decoded(_payload(block))))
+    if "video" in kind or str(block.get("mime_type")).startswith("video/"):
+        return Guess(_UNSEEN_FILE)
+    if kind in _FILES and not _spells_out(block):
+        return _file(block, vision, count)
+    if kind == "non_standard" and isinstance(block.get("value"), Mapping) and depth < _MAX_DEPTH:
+        return Guess(0) + _readable(block["value"], vision, count, depth + 1)
+    values = [value for key, value in block.items() if key != "cache_control"]
+    text = _readable(values, vision, count, depth + 1)
+    if kind in (*_FILES, *_WRITTEN_OUT) or (kind == "compaction" and block.get("content")):
+        return Guess(_DOCUMENT_MARKUP, 0) + text
+    if kind in ("reasoning", "compaction", "redacted_thinking"):
+        return Guess(max(_UNSEEN_REASONING, int(text)))
+    return Guess((_DOCUMENT_MARKUP if depth else _UNKNOWN_BLOCK) + int(text))
+
+
+def _kind(block: Mapping[str, Any]) -> str:
+    """A block's type. Bedrock's blocks have none, and are named by their only key."""
+    return str(block.get("type") or next(iter(block), ""))
+
+
+def _spells_out(file: Mapping[str, Any]) -> bool:
+    """Whether a document holds its text as it is, and not as a file."""
+    inner = file.get("document")
+    source = (inner if isinstance(inner, Mapping) else file).get("source")
+    written = isinstance(source, Mapping) and (
+        source.get("type") == "text" or "content" in source or "text" in source
+    )
+    return written or "text" in file
+
+
+def _image_size(payload: str | bytes) -> tuple[int, int] | None:
+    if not payload:
         return None
     from PIL import Image
 
-    try:
-        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
-            return image.size
-    except (OSError, ValueError, Warning, Image.DecompressionBombError):
-        return None
+    for length in _HEADER_LENGTHS:
+        header = io.BytesIO(_decoded(payload, length))
+        try:
+            with Image.open(header, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
+                return image.size
+        except (OSError, ValueError, Warning, Image.DecompressionBombError):
+            continue
+    return None
 
 
-def _inline(value: Any, depth: int = 0) -> bytes:
-    """The bytes that a block carries, in any provider's spelling; empty if they are elsewhere."""
+def _payload(value: Any, depth: int = 0) -> str | bytes:
+    """The data that a block carries, still encoded; empty if it is elsewhere."""
     if not isinstance(value, Mapping) or depth > 2:
         return b""
     for key in ("base64", "data", "bytes", "file_data", "url", "image_url"):
@@ -80,29 +116,34 @@ def _inline(value: Any, depth: int = 0) -> bytes:
         if isinstance(data, bytes):
             return data
         if isinstance(data, str) and (data.startswith("data:") or "url" not in key):
-            try:
-                return base64.b64decode(data[data.find(",") + 1 :] + "==")
-            except ValueError:
-                return b""
-    return next(filter(None, (_inline(inner, depth + 1) for inner in value.values())), b"")
+            return data
+    return next(filter(None, (_payload(inner, depth + 1) for inner in value.values())), b"")
 
 
-def _file(block: Mapping[str, Any], vision: Vision, count: Count) -> int:
-    data = _inline(block)
-    if data.startswith(b"%PDF") and (pages := _pages(data)):
-        # Providers send the model each page twice: as text and as a picture.
-        return pages * (_PAGE_TEXT + vision.cost(1275, 1650, "high"))
+def _decoded(payload: str | bytes, length: int | None = None) -> bytes:
+    """The bytes of base64 or a data URL, or of its first `length` characters."""
+    if isinstance(payload, bytes):
+        return payload
+    start = payload.find(",", 0, 256) + 1
+    try:
+        return base64.b64decode(payload[start : length and start + length] + "==")
+    except ValueError:
+        return b""
+
+
+def _file(block: Mapping[str, Any], vision: Vision, count: Count) -> Guess:
+    data = _decoded(_payload(block))
     if data and _is_text(block):
-        return _UNKNOWN + count(data.decode(errors="replace"))
-    source = block.get("source")
-    written = "text" in block or (isinstance(source, Mapping) and source.get("type") == "text")
-    return (_UNKNOWN if written else _UNSEEN_FILE) + _readable(block, vision, count)
+        return Guess(_DOCUMENT_MARKUP + count(data.decode(errors="replace")))
+    pages = _pages(data) if data.startswith(b"%PDF") else 0
+    return Guess(pages * vision.page or _UNSEEN_FILE)
 
 
 def _is_text(block: Mapping[str, Any]) -> bool:
     """Whether a file's media type, wherever the block gives it, says that it is text."""
     holders = [block, *(inner for inner in block.values() if isinstance(inner, Mapping))]
-    labels = (holder.get(key) for holder in holders for key in ("mime_type", "file_data"))
+    keys = ("mime_type", "media_type", "file_data", "format")
+    labels = (holder.get(key) for holder in holders for key in keys)
     return any(isinstance(label, str) and _TEXT_TYPE.match(label) for label in labels)
 
 
@@ -124,20 +165,26 @@ def _pages(pdf: bytes) -> int:
 def _audio(data: bytes) -> int:
     """By the length of the sound: a WAV header gives it, and speech is seldom under 32 kbit/s."""
     if data.startswith(b"RIFF") and (rate := int.from_bytes(data[28:32], "little")):
-        return _UNKNOWN + _AUDIO_PER_SECOND * len(data) // max(rate, 4_000)
+        return _UNKNOWN_BLOCK + _AUDIO_PER_SECOND * len(data) // max(rate, 4_000)
     if data.startswith((b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xf2", b"OggS", b"fLaC")):
-        return _UNKNOWN + _AUDIO_PER_SECOND * len(data) // 4_000
+        return _UNKNOWN_BLOCK + _AUDIO_PER_SECOND * len(data) // 4_000
     return _UNSEEN_AUDIO
 
 
-def _readable(value: Any, vision: Vision, count: Count, depth: int = 0) -> int:
-    """The tokens of whatever text a structure holds, leaving encoded data out."""
+def _readable(value: Any, vision: Vision, count: Count, depth: int) -> int:
+    """The tokens of the text and the media that a structure holds, without its encoded data."""
     if depth > _MAX_DEPTH or isinstance(value, bytes):
-        return _UNKNOWN
-    if isinstance(value, Mapping):
-        if is_image(value):
-            return image_cost(value, vision)
-        value = [part for pair in value.items() for part in pair]
+        return Guess(_UNKNOWN_BLOCK)
     if isinstance(value, list | tuple):
         return sum(_readable(inner, vision, count, depth + 1) + 1 for inner in value)
-    return count(_ENCODED.sub("", str(value)))
+    if not isinstance(value, Mapping):
+        return count(_ENCODED.sub("", str(value)))
+    if is_image(value):
+        return image_cost(value, vision)
+    if _kind(value) in _FILES:
+        return opaque_cost(value, vision, count, depth)
+    parts = [part for pair in value.items() if pair[0] != "cache_control" for part in pair]
+    tokens = _readable(parts, vision, count, depth)
+    if isinstance(encrypted := value.get("encrypted_content"), str):
+        tokens += Guess(len(encrypted) // _ENCRYPTED_CHARACTERS)
+    return tokens

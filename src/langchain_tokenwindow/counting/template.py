@@ -1,16 +1,18 @@
 """Counting for any model behind a chat template, which adds a fixed cost around each message."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.counting.chat_templates import Template, template_for
 from langchain_tokenwindow.counting.content import (
+    Call,
     Item,
     calls_in,
     generic_item,
     is_result,
+    reasoning_tokens,
     reply_calls,
     split_content,
 )
@@ -18,94 +20,157 @@ from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.images import vision_for
 from langchain_tokenwindow.counting.media import image_cost, is_image, opaque_cost
 from langchain_tokenwindow.counting.offer import Offer
+from langchain_tokenwindow.counting.reasoning import Reasoning, is_reasoning, reasoning_in
 from langchain_tokenwindow.counting.request import RequestCounter
-from langchain_tokenwindow.counting.schemas import compact, spaced
-from langchain_tokenwindow.counting.tokenizer import Tokenizer, named
+from langchain_tokenwindow.counting.scaling import Scaling, scaled
+from langchain_tokenwindow.counting.schemas import Schema, compact, spaced
+from langchain_tokenwindow.counting.tokenizer import Tokenizer
 from langchain_tokenwindow.models import ModelSpec
 
-
-@dataclass(frozen=True, kw_only=True)
-class Template:
-    """What a chat template adds, in tokens. The defaults cover the templates seen so far."""
-
-    message: int = 6
-    assistant: int = 0
-    """Extra for an assistant's message."""
-    priming: int = 10
-    """Opens the reply."""
-    default_system: int = 0
-    """The system prompt that the template supplies when the request has none."""
-    tools: int = 250
-    schema: int = 125
-    call: int = 25
-    result: int = 25
-    scale: float = 1.25
-    """Billed tokens for each one of cl100k, where the model's own tokenizer is not given."""
-    exact: bool = False
-    """Whether these figures reproduced the model's bills for plain text."""
+_CALL_SIGNATURES = "__gemini_function_call_thought_signatures__"
 
 
 class TemplateCounter(RequestCounter):
-    """An estimate from the text and a `Template`."""
+    """Estimates a request from its text and a `Template`.
+
+    Claude's and Gemini's counters override how a tool, a call or reasoning is written out.
+
+    Args:
+        spec: The model.
+        body: The request without its messages.
+        tokenizer: The model's own; by default an estimate from o200k.
+        measured: Overheads for plain text that replace those known for the model's name.
+    """
 
     def __init__(
         self,
         spec: ModelSpec,
         body: Mapping[str, Any],
         tokenizer: Tokenizer | None = None,
-        template: Template | None = None,
+        measured: Template | None = None,
     ) -> None:
-        self._template = template = template or Template()
-        # cl100k is the dearer vocabulary outside English, which is the safe side for a stranger.
-        tokenizer = tokenizer or named("cl100k_base", template.scale)
-        self._vision = vision_for(spec)
+        known = self._known_template(spec, body)
+        self._template = template = known.with_measured(measured) if measured else known
+        self._vision = vision_for(spec, body.get("media_resolution"))
+        self.tokenizer = tokenizer or self._known_tokenizer(spec)
         offer = Offer.of(body)
-        self._fixed = template.priming + offer.unseen(tokenizer.count)
+        self._fixed = template.priming + offer.unseen(self.text)
         if offer.functions:
-            self._fixed += Guess(template.tools + tokenizer.count(spaced(offer.functions)), 0)
-        if offer.schema:
-            self._fixed += Guess(template.schema + tokenizer.count(compact(offer.schema)), 0)
-        if offer.thinks:
-            self._fixed += Guess(40, 0)
+            tools = sum(template.tool + self._definition(tool) for tool in offer.functions)
+            self._fixed += Guess(template.tools + tools, 0)
+        if offer.schema and template.schema is not None:
+            schema = offer.schema.get("schema", offer.schema)
+            self._fixed += Guess(template.schema + self._schema(schema), 0)
         super().__init__(
             spec,
             body,
-            tokenizer,
+            self.tokenizer,
             user=template.message,
             assistant=template.message + template.assistant,
             exact=template.exact and not isinstance(self._fixed, Guess),
-            rules=template,
+            rules=(template, self._vision),
         )
 
     def reply(self, message: BaseMessage) -> int:
         text, blocks = split_content(message.content)
-        thinking = sum(self.text(str(block.get("thinking", ""))) for block in blocks)
-        calls = sum(self.text(c.name) + self.text(c.arguments) + 8 for c in reply_calls(message))
-        return self.text(text) + thinking + calls
+        reasoning = reasoning_in(generic_item(message), blocks)
+        return self.text(text) + self.text(reasoning.text) + self._calls(reply_calls(message))
+
+    def _known_template(self, spec: ModelSpec, body: Mapping[str, Any]) -> Template:
+        """The overheads for this model and these settings."""
+        return Template(text=Scaling()) if spec.family == "openai" else template_for(spec.name)
+
+    def _known_tokenizer(self, spec: ModelSpec) -> Tokenizer:
+        """What counts a text when the user gave no tokenizer."""
+        template = self._template
+        return scaled(Scaling(*(weight * template.scale for weight in template.text)))
+
+    def _definition(self, function: Schema) -> int:
+        """One tool's definition."""
+        return self.text(spaced({"type": "function", "function": declaration(function)}))
+
+    def _schema(self, schema: Schema) -> int:
+        """A response schema."""
+        return self.text(spaced(schema))
+
+    def _calls(self, calls: Sequence[Call]) -> int:
+        """The calls of one message."""
+        written = (
+            self.text(name) + self.text(spaced(args)) for name, args in map(Call.parsed, calls)
+        )
+        return sum(written) + self._template.call * len(calls)
+
+    def _result(self, text: str) -> int:
+        """The text that a tool returned."""
+        return self.text(text)
+
+    def _reasoning(self, reasoning: Reasoning, item: Item, earlier: bool) -> int:
+        """The reasoning that an assistant's message sends back."""
+        return 0 if earlier and not self._template.keeps_reasoning else self.text(reasoning.text)
 
     def _overhead(self, system: str | None) -> int:
-        return self._fixed + (self._template.default_system if system is None else 0)
+        template = self._template
+        return self._fixed + (template.default_system if system is None else template.system)
 
     def _count_round(
         self, messages: Sequence[BaseMessage], names: dict[Any, str], earlier: bool
     ) -> Sequence[int]:
-        return [self._count_item(generic_item(message)) for message in messages]
+        return [self._count_item(_item(message), earlier) for message in messages]
 
     def _count_items(self, items: Sequence[Item]) -> int:
-        return sum(map(self._count_item, items))
+        turn = max((i for i, item in enumerate(items) if _is_question(item)), default=0)
+        return sum(self._count_item(item, i < turn) for i, item in enumerate(items))
 
-    def _count_item(self, item: Item) -> int:
+    def _count_item(self, item: Item, earlier: bool) -> int:
         template = self._template
-        text, blocks = split_content(item.get("content", item.get("output")))
-        tokens = self.text(text) + self.text(item.get("name") or "") + template.message
-        tokens += self.text(item.get("reasoning_content") or "")
-        tokens += template.assistant if item.get("role") == "assistant" else 0
-        tokens += Guess(template.result, 0) if is_result(item) else 0
-        for call in calls_in(item):
-            tokens += Guess(template.call + self.text(call.name) + self.text(call.arguments), 0)
-        return tokens + sum(
-            image_cost(block, self._vision)
-            if is_image(block)
-            else opaque_cost(block, self._vision, self.text)
-            for block in blocks
-        )
+        content = item.get("content", item.get("output"))
+        if is_result(item):
+            return template.message + self._count_result(content)
+        text, blocks = split_content(content)
+        tokens = template.message + self.text(text) + self.text(item.get("name") or "")
+        if item.get("role") == "assistant":
+            tokens += template.assistant
+            if thought := self._reasoning(reasoning_in(item, blocks), item, earlier):
+                tokens += Guess(thought, 0)
+        if calls := calls_in(item):
+            tokens += Guess(self._calls(calls), 0)
+        for block in blocks:
+            nested = block.get("type") == "tool_result"
+            tokens += self._count_result(block.get("content")) if nested else self._block(block)
+        return tokens
+
+    def _count_result(self, content: Any) -> int:
+        text, blocks = split_content(content)
+        # Bedrock keeps a result that is JSON as data.
+        text += "".join(compact(block["json"]) for block in blocks if "json" in block)
+        others = sum(self._block(block) for block in blocks if "json" not in block)
+        return Guess(self._template.result + self._result(text), 0) + others
+
+    def _block(self, block: Item) -> int:
+        if is_image(block):
+            return image_cost(block, self._vision)
+        return 0 if is_reasoning(block) else opaque_cost(block, self._vision, self.text)
+
+
+def declaration(function: Schema) -> dict[str, Any]:
+    """Return the part of a tool that reaches the prompt: its name, description and parameters."""
+    parameters = function.get("parameters", function.get("input_schema"))
+    parts = {"name": function.get("name"), "description": function.get("description")}
+    return {key: value for key, value in {**parts, "parameters": parameters}.items() if value}
+
+
+def _item(message: BaseMessage) -> Item:
+    """A message with what its provider keeps beside the content, and what its usage reported."""
+    usage = getattr(message, "usage_metadata", None) or {}
+    return {
+        **generic_item(message),
+        "reasoning_details": message.additional_kwargs.get("reasoning_details"),
+        "call_signatures": message.additional_kwargs.get(_CALL_SIGNATURES),
+        "reasoning_tokens": reasoning_tokens(message),
+        "output_tokens": usage.get("output_tokens"),
+    }
+
+
+def _is_question(item: Item) -> bool:
+    blocks = split_content(item.get("content"))[1]
+    return item.get("role") == "user" and all(b.get("type") != "tool_result" for b in blocks)

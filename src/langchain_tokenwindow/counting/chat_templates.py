@@ -1,0 +1,100 @@
+"""What the chat templates of open models add to a request. A new family is one row."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from langchain_tokenwindow.counting import scaling
+from langchain_tokenwindow.counting.scaling import Scaling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    """What a provider adds to the text of a request, in tokens.
+
+    The defaults are for a model that is not recognised, and lie above most templates.
+    """
+
+    text: Scaling = scaling.UNKNOWN
+    """Estimates a text where the model's own tokenizer is not given."""
+    scale: float = 1.0
+    """What `calibrate` found that estimate must be multiplied by."""
+    priming: int = 10
+    """For every request: what opens the prompt and the reply."""
+    message: int = 5
+    assistant: int = 0
+    """Extra for an assistant's message."""
+    system: int = 0
+    """Extra for a leading system message; negative if it needs no delimiters of its own."""
+    default_system: int = 0
+    """The system prompt that the template supplies when the request has none."""
+    tools: int = 200
+    """The instructions on how to call tools."""
+    tool: int = 5
+    """For each tool, beyond its definition."""
+    schema: int | None = 50
+    """For a response schema, beyond its JSON; `None` if it only constrains the decoding."""
+    call: int = 20
+    """For each tool call, beyond its name and arguments."""
+    result: int = 10
+    """Extra for a message that is a tool's result."""
+    keeps_reasoning: bool = True
+    """Whether reasoning that is sent back stays in the prompt after its own turn."""
+    exact: bool = False
+    """Whether these figures reproduced the model's bills for plain text."""
+
+    def with_measured(self, measured: "Template") -> "Template":
+        """Return this template with the figures for plain text that were measured on a model."""
+        return replace(self, **{name: getattr(measured, name) for name in _MEASURED})
+
+
+_MEASURED = ("scale", "priming", "message", "assistant", "system", "default_system", "exact")
+
+_LLAMA_3 = Template(
+    text=scaling.LLAMA_3, priming=5, tools=150, tool=0, schema=100, call=5, result=0
+)
+_QWEN = Template(
+    text=scaling.QWEN, priming=4, tools=85, tool=1, schema=None, call=13, result=5,
+    keeps_reasoning=False,
+)  # fmt: skip
+_MISTRAL = Template(
+    text=scaling.TEKKEN, priming=2, message=2, assistant=-1, tools=10, tool=0, schema=None, call=4,
+    result=2,
+)  # fmt: skip
+_DEEPSEEK = Template(
+    text=scaling.DEEPSEEK, priming=3, message=1, assistant=2, system=-1, tools=0, tool=0,
+    schema=None, call=8, result=2, keeps_reasoning=False,
+)  # fmt: skip
+_NOVA = Template(priming=0, message=1, assistant=2, tools=345, tool=0, call=20, result=10)
+
+# A name takes the first row that it matches. Distilled models come before what they are made of.
+_ROWS = {
+    r"deepseek.*(v4|v3[.-]2|chat$|reasoner)": replace(_DEEPSEEK, tools=215, call=35, result=10),
+    r"deepseek": _DEEPSEEK,
+    r"gpt-oss": Template(
+        text=Scaling(), priming=64, message=4, assistant=2, system=4, tools=50, tool=0, schema=100,
+        call=8, result=6, keeps_reasoning=False,
+    ),
+    r"nova-2": replace(_NOVA, priming=45, tools=810, call=26),
+    r"\bnova-(micro|lite|pro|premier)": _NOVA,
+    r"qwen-?3(\.[5-9]|.*coder)": replace(_QWEN, priming=5, tools=205, call=25, result=7),
+    r"qwen-?3|qwq": _QWEN,
+    r"qwen": replace(_QWEN, default_system=21),
+    r"llama-?4": replace(_LLAMA_3, text=Scaling(1.02), tools=640, call=25, result=7),
+    r"llama-?(v?3[.p-][1-3](?!\d*b))": replace(_LLAMA_3, priming=30, system=-5),
+    r"llama-?v?3": _LLAMA_3,
+    r"llama-?2|mixtral|mistral-(7b|tiny)|phi-?3": Template(text=scaling.SENTENCEPIECE_32K),
+    r"mistral-small-?3\.[12]": replace(_MISTRAL, default_system=550),
+    r"mistral-small|magistral": replace(_MISTRAL, priming=13),
+    r"(mis|minis|codes|devs|pix|vox)tral": _MISTRAL,
+    r"gemma": Template(text=scaling.GEMMA, priming=4, system=-4, schema=None),
+    r"kimi": Template(message=4, tools=20, call=15),
+    r"glm": Template(priming=5, message=2, schema=None, keeps_reasoning=False),
+}  # fmt: skip
+
+
+@lru_cache(maxsize=512)
+def template_for(name: str | None) -> Template:
+    """Return the template of a model, by its name on any host."""
+    rows = (row for pattern, row in _ROWS.items() if re.search(pattern, (name or "").lower()))
+    return next(rows, Template())
