@@ -1,4 +1,6 @@
 import multiprocessing
+import os
+import time
 
 from langchain_core.messages import AIMessage, HumanMessage
 
@@ -30,3 +32,23 @@ def run_processes(target, count):
     for process in processes:
         process.join(120)
     assert [process.exitcode for process in processes] == [0] * count
+
+
+def kill_midway(step, seconds):
+    """Repeat `step` in a process that is killed this long after the first. Counts those done."""
+    reading, writing = os.pipe()
+
+    def repeat():
+        while True:
+            step()
+            os.write(writing, b".")
+
+    process = fork.Process(target=repeat, daemon=True)
+    process.start()
+    os.close(writing)
+    with open(reading, "rb") as receipts:
+        assert receipts.read(1)
+        time.sleep(seconds)
+        process.kill()
+        process.join()
+        return 1 + len(receipts.read())

@@ -19,13 +19,15 @@ from tests.support.databases import PASSWORD, Postgres, Redis, server_or_skip
 
 
 class Relay:
-    """Passes traffic to one of our servers, and can hang up in place of one reply."""
+    """Passes traffic to one of our servers, and can lose a reply or go silent."""
 
     def __init__(self, url):
         self.port = urlsplit(url).port
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{self.port}/", f":{self.listener.getsockname()[1]}/")
         self.lose_reply_to = None
+        self.silent_from = None
+        self.silent = False
         Thread(target=self.accept, daemon=True).start()
 
     def close(self):
@@ -47,7 +49,10 @@ class Relay:
                 if self.lose_reply_to and self.lose_reply_to in data:
                     self.lose_reply_to = None
                     doomed.append(True)
-                server.sendall(data)
+                if self.silent_from and self.silent_from in data:
+                    self.silent = True
+                if not self.silent:
+                    server.sendall(data)
             server.shutdown(socket.SHUT_RDWR)
 
     def replies(self, client, server, doomed):
@@ -98,6 +103,36 @@ def test_a_write_whose_fate_is_unknown_says_so(new_url, kind, last_word):
             with pytest.raises(StoreError, match="may or may not"):
                 store.append("ana", turn(2))
             assert turns_in(store.read("ana").messages) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("last_word", "error"),
+    [(b"A 2", "timeout expired"), (b"COMMIT\0", "(?s)timed out.*may or may")],
+)
+def test_a_postgres_host_that_is_alive_but_silent_times_out(new_url, last_word, error):
+    url = new_url("postgres") + "&tcp_user_timeout=500&connect_timeout=2"
+    with closing(Relay(url)) as relay, open_store(relay.url) as store:
+        store.append("ana", turn(1))
+        relay.silent_from = last_word
+        with pytest.raises(StoreError, match=error):
+            store.append("ana", turn(2))
+        relay.silent_from, relay.silent = None, False
+        store.append("ana", turn(3))
+        assert turns_in(store.read("ana").messages) == ["1", "3"]
+
+
+@pytest.mark.parametrize("kind", ["postgres", "redis"])
+@pytest.mark.parametrize("edit", ["delete_turn", "fork"])
+def test_an_edit_whose_reply_is_lost_happens_once(new_url, kind, edit):
+    with closing(Relay(new_url(kind))) as relay, open_store(relay.url) as store:
+        store.append("ana", turn(1) + turn(2) + turn(3))
+        relay.lose_reply_to = b"local function upgrade" if kind == "redis" else b"RETURNING"
+        if edit == "fork":
+            store.fork("ana", "copy", 4)
+        else:
+            store.delete_turn("ana", -1)
+        assert relay.lose_reply_to is None
+        assert turns_in(store.read("copy" if edit == "fork" else "ana").messages) == ["1", "2"]
 
 
 @pytest.mark.parametrize("kind", ["postgres", "redis"])

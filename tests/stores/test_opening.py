@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import shutil
 import subprocess
 import sys
@@ -91,6 +93,21 @@ def test_redis_on_a_unix_socket_and_as_a_cluster():
             assert store.read("ana").messages == turn(1) + turn(2)
             assert [found.length for found in store.conversations()] == [4]
 
+            epoch = store.begin_turn("ana", owner="first")
+            store.put_derived("ana", epoch, {"key": b"value"}, covers=0, key="")
+            store.fork("ana", "copy", 2)
+            store.fork("ana", "gift")
+            store.update("gift", owner="second")
+            store.delete_turn("ana", 0)
+            page = store.read("copy")
+            assert page.messages == turn(1)
+            assert store.get_notes("copy", page.epoch, ["key"]) == [b"value"]
+            listed = store.conversations(owner="first")
+            assert [found.session_id for found in listed] == ["ana", "copy"]
+            assert store.conversations(owner="first", offset=1) == listed[1:]
+            assert store.erase("first") == 2
+            assert [found.session_id for found in store.conversations(owner="second")] == ["gift"]
+
 
 def test_an_engine_is_left_as_it_was(new_url):
     url = new_url("postgres").replace("postgresql", "postgresql+psycopg")
@@ -142,6 +159,51 @@ async def test_an_engine_with_one_shared_connection():
 def test_a_target_that_cannot_work_says_what_would(target, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         open_store(target)
+
+
+def test_a_copy_or_a_pickle_reaches_the_same_database(url):
+    store = open_store(url)
+    store.append("ana", turn(1))
+    assert copy.deepcopy(store) is store
+    code = f"import pickle; print(pickle.loads({pickle.dumps(store)!r}).read('ana').length)"
+    assert python(code, None).stdout == "2\n"
+
+
+def test_a_pickle_of_memory_holds_the_conversations():
+    store = InMemoryStore()
+    assert pickle.loads(pickle.dumps(store)).conversations() == []
+    store.append("chat", turn(1))
+    store.update("chat", owner="ana")
+    loaded = pickle.loads(pickle.dumps(store))
+    assert copy.deepcopy(store) is store
+    assert loaded.conversations(owner="ana") == store.conversations()
+    loaded.append("chat", turn(2))
+    assert (store.read("chat").length, loaded.read("chat").length) == (2, 4)
+
+
+def test_a_store_on_an_engine_says_why_it_cannot_be_pickled(tmp_path):
+    store = open_store(sqlalchemy.create_engine(f"sqlite:///{tmp_path}/chat.db"))
+    assert copy.deepcopy(store) is store
+    with pytest.raises(TypeError, match="from a URL"):
+        pickle.dumps(store)
+
+
+def test_opening_on_an_event_loop_blocks_on_nothing_and_imports_no_driver(url, tmp_path):
+    target = "sqlite:///relative.db" if url.startswith("sqlite") else url
+    code = f"""
+import asyncio, sys
+from blockbuster import blockbuster_ctx
+from langchain_tokenwindow.stores import open_store
+
+async def main():
+    store = open_store({target!r})
+    assert not {{"sqlalchemy", "psycopg", "redis"}} & sys.modules.keys()
+    await store.aappend("ana", "Hello")
+
+with blockbuster_ctx():
+    asyncio.run(main())
+"""
+    assert python(code, tmp_path).stderr == ""
 
 
 def test_sqlite_needs_no_driver_and_missing_ones_name_their_extra(tmp_path):

@@ -1,13 +1,16 @@
 """Many threads and processes on one conversation, and processes that die."""
 
-import os
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import count
 from threading import Barrier, Event, Thread
 
+import pytest
+
 from langchain_tokenwindow.stores import open_store
-from tests.stores.helpers import fork, run_processes, turn, turns_in
+from tests.stores.helpers import fork, kill_midway, run_processes, turn, turns_in
 
 
 def write_from_threads(store, process, threads, turns):
@@ -104,22 +107,114 @@ def test_every_acknowledged_turn_survives_100_kills(url):
     store, choose = open_store(url), random.Random(0)
     store.append("warm", turn(0))  # So that no child spends its time importing a driver.
 
-    def write_until_killed(name, pipe):
-        while True:
-            store.append(name, turn("a") + turn("b" * 3000))
-            os.write(pipe, b".")
-
     for life in range(100):
-        reading, writing = os.pipe()
-        process = fork.Process(target=write_until_killed, args=(life, writing), daemon=True)
-        process.start()
-        os.close(writing)
-        with open(reading, "rb") as receipts:
-            assert receipts.read(1)
-            time.sleep(choose.uniform(0, 0.003))
-            process.kill()
-            process.join()
-            acknowledged = 1 + len(receipts.read())
+        write = partial(store.append, life, turn("a") + turn("b" * 3000))
+        acknowledged = kill_midway(write, choose.uniform(0, 0.003))
         names = turns_in(store.read(life).messages)
         assert len(names) // 2 in (acknowledged, acknowledged + 1)
         assert names == ["a", "b" * 3000] * (len(names) // 2)
+
+
+@pytest.mark.parametrize("edit", ["rewind", "delete_turn", "replace", "fork"])
+def test_an_edit_that_is_killed_is_whole_or_absent(url, edit):
+    store, choose = open_store(url), random.Random(0)
+    names = [str(number) for number in range(200)]
+
+    def step(life, epoch, copies):
+        if edit == "rewind":
+            store.rewind(life, -2)
+        elif edit == "delete_turn":
+            store.delete_turn(life, 0)
+        elif edit == "replace":
+            page = store.read(life, -4)
+            store.save_turn(life, turn("new"), epoch=epoch, replace_from=(page.start, page.keys[0]))
+        else:
+            store.fork(life, f"{life}.{next(copies)}")
+
+    for life in range(8):
+        epoch = store.begin_turn(life, owner=life)
+        store.append(life, [message for name in names for message in turn(name)])
+        done = kill_midway(partial(step, life, epoch, count()), choose.uniform(0, 0.01))
+        found = turns_in(store.read(life).messages)
+        listed = store.conversations(owner=life)
+        if edit == "fork":
+            assert len(listed) - 1 in (done, done + 1)
+            assert all(turns_in(store.read(each.session_id).messages) == names for each in listed)
+            continue
+        assert len(names) - len(found) in (done, done + 1)
+        assert listed[0].length == 2 * len(found)
+        kept = names[-len(found) :] if edit == "delete_turn" else names[: len(found)]
+        assert found == ([*kept[:-1], "new"] if edit == "replace" else kept)
+
+
+def test_deletions_and_appends_from_many_workers_all_count(url):
+    store = open_store(url)
+    store.append("shared", [message for _ in range(40) for message in turn("old")])
+
+    def work(number):
+        if number % 2:
+            write_from_threads(store, number, threads=2, turns=10)
+        else:
+            for _ in range(20):
+                store.delete_turn("shared", 0)
+
+    run_processes(work, 4)
+    check_writers(store, 4, turns=10)
+
+
+def test_a_note_never_outlives_the_text_it_was_made_from(store):
+    epoch = store.append("shared", turn("first"))
+
+    def work(seed):
+        for number in range(15):
+            page = store.read("shared")
+            text = {"text": repr(turns_in(page.messages)).encode()}
+            store.put_derived("shared", epoch, text, covers=page.length, key=page.keys[-1])
+            replace = (2, page.keys[2])
+            store.save_turn("shared", turn(f"{seed} {number}"), epoch=epoch, replace_from=replace)
+            [note] = store.get_notes("shared", epoch, ["text"])
+            if note and page.length > 2:
+                assert note != text["text"]
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert store.read("shared").length == 4
+
+
+def test_one_worker_wins_an_owner_a_fork_and_a_lease(url):
+    store, wins = open_store(url), fork.SimpleQueue()
+    epoch = store.append("source", turn(1))
+
+    def work(number):
+        with suppress(PermissionError):
+            store.begin_turn("new", owner=number)
+            wins.put("owner")
+        with suppress(ValueError):
+            store.fork("source", "copy")
+            wins.put("fork")
+        store.put_derived("source", epoch, {"lease": b"%d" % number}, covers=0, key="", rank=1)
+        if store.get_notes("source", epoch, ["lease"]) == [b"%d" % number]:
+            wins.put("lease")
+
+    run_processes(work, 6)
+    wins.put(None)
+    assert sorted(iter(wins.get, None)) == ["fork", "lease", "owner"]
+
+
+def test_erase_wins_over_turns_and_forks_on_other_workers(url):
+    store = open_store(url)
+    epochs = [store.begin_turn(number, owner="ana") for number in range(4)]
+    for number in range(4):
+        store.append(number, turn("secret"))
+
+    def work(number):
+        if number == 4:
+            store.erase("ana")
+            return
+        with suppress(ValueError):
+            for attempt in range(20):
+                store.save_turn(number, turn("secret"), epoch=epochs[number])
+                store.fork(number, f"{number}.{attempt}")
+
+    run_processes(work, 5)
+    assert store.conversations() == []

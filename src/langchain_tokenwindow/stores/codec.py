@@ -27,18 +27,19 @@ def to_bytes(text: str) -> bytes:
 
 
 def to_text(data: bytes) -> str:
+    """The reverse of `to_bytes`."""
     return str(data, "utf-8", "surrogatepass")
 
 
 def encode(message: BaseMessage) -> bytes:
     """The stored form, or a `TypeError` or `ValueError` that names the field at fault."""
-    record, owner = to_record(message), type(message).__name__
+    record, class_name = to_record(message), type(message).__name__
     for name, value in record.items():
         try:
             record[name] = pack(value, objects_as_data=name in _FROM_PROVIDER)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Cannot store {owner}.{name}: {error}.") from None
+            raise kind(f"Cannot store {class_name}.{name}: {error}.") from None
     text = _write(record)
     if _TAGGED in text:
         # A subclass can write what its base cannot read (pandas' NaT is a datetime), and one such
@@ -46,7 +47,7 @@ def encode(message: BaseMessage) -> bytes:
         try:
             _read_tagged(text)
         except _UNREADABLE as error:
-            raise ValueError(f"Cannot store a {owner} that would not load: {error}") from None
+            raise ValueError(f"Cannot store a {class_name} that would not load: {error}") from None
     body = to_bytes(text)
     if len(body) > MAX_MESSAGE_BYTES:
         raise ValueError(
@@ -56,6 +57,7 @@ def encode(message: BaseMessage) -> bytes:
 
 
 def decode(body: bytes) -> BaseMessage:
+    """The message that `encode` was given, or a `StoreError` if the bytes are damaged."""
     try:
         text = to_text(body)
         return from_record(_read_tagged(text) if _TAGGED in text else _read_plain(text))

@@ -1,8 +1,7 @@
-"""PostgreSQL, or a user's own SQLite engine, through SQLAlchemy."""
+"""PostgreSQL or SQLite through a SQLAlchemy engine."""
 
 import re
 import sqlite3
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
@@ -10,72 +9,57 @@ from threading import Lock
 from typing import Any, TypeVar
 
 import sqlalchemy
-from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, ProgrammingError, SQLAlchemyError
 from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
 from langchain_tokenwindow.stores.backend import FORMAT_VERSION
 from langchain_tokenwindow.stores.forks import ForkAware, watch
-from langchain_tokenwindow.stores.passwords import failure, unreadable_url
-from langchain_tokenwindow.stores.schema import migrate, stored_version
+from langchain_tokenwindow.stores.passwords import failure
+from langchain_tokenwindow.stores.schema import migrate, migration_script, stored_version
 from langchain_tokenwindow.stores.sql import SQLBackend
-from langchain_tokenwindow.stores.sqlite import LOCK_TIMEOUT, when_unlocked
+from langchain_tokenwindow.stores.sqlite import LOCK_TIMEOUT, SCRUB_STEPS, when_unlocked
 
 T = TypeVar("T")
 
-_SET_UP_LOCK = int.from_bytes(b"tokenwin")
-# Without these, a server that has gone silent holds a turn for many minutes.
-_NETWORK = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
+_MIGRATION_LOCK = int.from_bytes(b"tokenwin")
+_INSUFFICIENT_PRIVILEGE = "42501"
 
 
-def open_postgres(address: str) -> "EngineBackend":
-    """A store with a pool of its own. Whatever driver the URL names, psycopg is used."""
-    try:
-        url = sqlalchemy.make_url(address)
-    except (ArgumentError, ValueError):
-        raise unreadable_url("PostgreSQL") from None
-    if url.password is not None and address.split(":", 2)[2].count("@") > 1:
-        # The password would end at the first, and its rest be reported as a bad host.
-        raise unreadable_url("PostgreSQL")
-    # "ssl" is asyncpg's name for the setting.
-    query = {"sslmode" if key == "ssl" else key: value for key, value in url.query.items()}
-    engine = sqlalchemy.create_engine(
-        url.set(drivername="postgresql+psycopg", query={**_NETWORK, **query}),
-        pool_size=8,
-        max_overflow=0,
-        # Prepared statements do not survive a pooler in transaction mode.
-        connect_args={"prepare_threshold": None},
-    )
-    return EngineBackend(engine, owned=True)
+class EngineConnection:
+    """A `Connection` on SQLAlchemy. An engine that is mapped to a schema keeps its tables there."""
 
-
-@lru_cache(maxsize=64)
-def _statement(sql: str, schema: str | None) -> sqlalchemy.TextClause:
-    if schema:
-        prefix = schema.replace(":", r"\:") + "."
-        sql = re.sub(r"\b(?=tokenwindow_)", lambda _: prefix, sql)
-    return sqlalchemy.text(sql)
-
-
-class _Connection:
     def __init__(self, connection: sqlalchemy.Connection) -> None:
-        self.raw = connection
-        # An engine that is mapped to a tenant's schema keeps its conversations there.
+        self._connection = connection
         schemas = connection.get_execution_options().get("schema_translate_map") or {}
-        self.schema = schemas.get(None)
-        self._quoted = self.schema and connection.dialect.identifier_preparer.quote(self.schema)
+        self._schema = schemas.get(None)
+        quote = connection.dialect.identifier_preparer.quote
+        self.prefix = f"{quote(self._schema)}." if self._schema else ""
+        self.driver_connection: Any = connection.connection.driver_connection
 
     def run(self, sql: str, **values: Any) -> list[Any]:
-        result = self.raw.execute(_statement(sql, self._quoted), values)
+        result = self._connection.execute(_statement(sql, self.prefix), values)
         return list(map(tuple, result.all())) if result.returns_rows else []
 
     def run_many(self, sql: str, rows: list[dict[str, Any]]) -> None:
-        self.raw.execute(_statement(sql, self._quoted), rows)
+        self._connection.execute(_statement(sql, self.prefix), rows)
+
+    def has_table(self, name: str) -> bool:
+        return sqlalchemy.inspect(self._connection).has_table(name, self._schema)
+
+
+@lru_cache(maxsize=128)
+def _statement(sql: str, prefix: str) -> sqlalchemy.TextClause:
+    return sqlalchemy.text(_in_schema(sql, prefix.replace(":", r"\:")))
+
+
+def _in_schema(sql: str, prefix: str) -> str:
+    return re.sub(r"\b(?=tokenwindow_)", lambda _: prefix, sql)
 
 
 class EngineBackend(SQLBackend, ForkAware):
     """Borrows a connection for each call, and leaves the engine's settings as they were."""
 
-    def __init__(self, engine: sqlalchemy.Engine, *, owned: bool = False) -> None:
+    def __init__(self, engine: sqlalchemy.Engine) -> None:
         if engine.name not in ("postgresql", "sqlite"):
             raise ValueError(f"A store needs a PostgreSQL or SQLite engine, got {engine.name}.")
         if engine.dialect.is_async:
@@ -86,13 +70,10 @@ class EngineBackend(SQLBackend, ForkAware):
                 "Use a file, InMemoryStore() or poolclass=StaticPool."
             )
         self._engine = engine
-        self._owned = owned
         self._postgres = engine.name == "postgresql"
         self._ready = False
-        self._turn = self._new_turn()
+        self._lock = self._new_lock()
         watch(self)
-        if owned:
-            weakref.finalize(self, engine.dispose)
 
     def __repr__(self) -> str:
         url = self._engine.url
@@ -100,20 +81,25 @@ class EngineBackend(SQLBackend, ForkAware):
 
     def close(self) -> None:
         self._ready = False
-        if self._owned:
-            self._engine.dispose()
 
-    def _run(self, work: Callable[[_Connection], T], *, write: bool = False) -> T:
+    def scrub(self) -> None:
+        def run(step: Callable[[sqlite3.Connection], None], db: EngineConnection) -> None:
+            step(db.driver_connection)  # Past SQLAlchemy, which may begin a transaction.
+
+        for step in () if self._postgres else SCRUB_STEPS:
+            self._run(partial(run, step))
+
+    def _run(self, work: Callable[[EngineConnection], T], *, write: bool = False) -> T:
         try:
             if not self._ready:
-                self._patiently(self._prepare, write=True)
+                self._retrying(self._prepare, write=True)
                 self._ready = True
-            return self._patiently(work, write=write)
+            return self._retrying(work, write=write)
         except (SQLAlchemyError, sqlite3.Error) as error:
-            self._ready = False  # The database may have been made anew.
+            self._ready = False  # The database may have been made anew, or restored.
             raise self._failure(error) from None
 
-    def _patiently(self, work: Callable[[_Connection], T], *, write: bool) -> T:
+    def _retrying(self, work: Callable[[EngineConnection], T], *, write: bool) -> T:
         attempt = partial(self._attempt, work, write)
         try:
             return when_unlocked(attempt, LOCK_TIMEOUT)
@@ -123,15 +109,15 @@ class EngineBackend(SQLBackend, ForkAware):
         # A pooled connection had died, as after a restart, and nothing was committed on it.
         return attempt()
 
-    def _attempt(self, work: Callable[[_Connection], T], write: bool) -> T:
+    def _attempt(self, work: Callable[[EngineConnection], T], write: bool) -> T:
         # An engine on autocommit would split turns, and a stricter one would fail them.
         level = "SERIALIZABLE"  # The only transactional level that SQLite has.
         if self._postgres:
             level = "READ COMMITTED" if write else "AUTOCOMMIT"
         committing = False
         try:
-            with self._turn, self._engine.connect() as connection:
-                result = work(_Connection(connection.execution_options(isolation_level=level)))
+            with self._lock, self._engine.connect() as connection:
+                result = work(EngineConnection(connection.execution_options(isolation_level=level)))
                 committing = write
                 connection.commit()
                 return result
@@ -144,13 +130,24 @@ class EngineBackend(SQLBackend, ForkAware):
                 raise error.orig from None
             raise
 
-    def _prepare(self, db: _Connection) -> None:
+    def _prepare(self, db: EngineConnection) -> None:
+        version = stored_version(db, repr(self)) if db.has_table("tokenwindow_format") else 0
+        if version == FORMAT_VERSION:
+            return
+        try:
+            self._migrate(db)
+        except ProgrammingError as error:
+            # psycopg and psycopg2 have different names for the error's code.
+            codes = (getattr(error.orig, name, None) for name in ("sqlstate", "pgcode"))
+            if _INSUFFICIENT_PRIVILEGE not in codes:
+                raise
+            raise self._failure(error, _what_to_run(version, db.prefix)) from None
+
+    def _migrate(self, db: EngineConnection) -> None:
         if self._postgres:
             # Two sessions can both pass the check in CREATE TABLE IF NOT EXISTS.
-            db.run("SELECT pg_advisory_xact_lock(:key)", key=_SET_UP_LOCK)
-        known = sqlalchemy.inspect(db.raw).has_table("tokenwindow_format", db.schema)
-        if not known or stored_version(db, repr(self)) < FORMAT_VERSION:
-            migrate(db, "BYTEA" if self._postgres else "BLOB", repr(self))
+            db.run("SELECT pg_advisory_xact_lock(:key)", key=_MIGRATION_LOCK)
+        migrate(db, "BYTEA" if self._postgres else "BLOB", repr(self))
 
     def _failure(self, error: Exception, advice: str = "") -> Exception:
         # The driver's own error: SQLAlchemy's would quote the user's messages.
@@ -158,12 +155,24 @@ class EngineBackend(SQLBackend, ForkAware):
         passwords = (url.password, *url.normalized_query.get("password", ()))
         return failure(self, getattr(error, "orig", None) or error, passwords, advice)
 
-    def _new_turn(self) -> AbstractContextManager[Any]:
+    def _new_lock(self) -> AbstractContextManager[Any]:
+        """Threads take turns where there is one writer, or one connection."""
         shared = not self._postgres or isinstance(self._engine.pool, StaticPool)
         return Lock() if shared else nullcontext()
 
     def _after_fork(self, *, child: bool) -> None:
         if child:
-            self._turn = self._new_turn()
+            self._lock = self._new_lock()
             if self._postgres:
                 self._engine.dispose(close=False)
+
+
+def _what_to_run(version: int, prefix: str) -> str:
+    need = f"upgraded from format {version}" if version else "created"
+    return (
+        f"The tables must be {need}, which this role may not do. Nothing was changed. Once, as a "
+        "role that owns the schema and its tables, run\n"
+        'python -c "from langchain_tokenwindow import open_store; '
+        "open_store('<its URL>').conversations(limit=0)\"\n"
+        f"or this SQL:\n{_in_schema(migration_script(version), prefix)}"
+    )

@@ -22,16 +22,17 @@ _watched: WeakSet[ForkAware] = WeakSet()
 _forking: list[ForkAware] = []
 
 
-def watch(store: ForkAware) -> None:
+def watch(backend: ForkAware) -> None:
+    """Tell a backend of every fork from now on."""
     with registry_lock:
-        _watched.add(store)
+        _watched.add(backend)
 
 
 def _before() -> None:
     registry_lock.acquire()
     _forking.extend(_watched)
-    for store in _forking:
-        store._before_fork()
+    for backend in _forking:
+        backend._before_fork()
 
 
 def _after(*, child: bool) -> None:

@@ -125,9 +125,12 @@ def _from_sqlite_url(rest: str) -> Store:
 
 
 def _from_file(path: str, timeout: float = LOCK_TIMEOUT) -> Store:
-    # The path is fixed now, so that a later chdir cannot move the store. Asking for the current
-    # directory touches no disk, but `langgraph dev` refuses the text form of that call.
-    path = os.fsdecode(os.path.abspath(os.fsencode(os.path.expanduser(path))))
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path):
+        # Fixed now, so that a later chdir cannot move the store. Asking for the current directory
+        # touches no disk, but `langgraph dev` refuses `os.getcwd` on an event loop all the same.
+        path = os.path.join(os.fsdecode(os.getcwdb()), path)
+    path = os.path.normpath(path)
     make, reopen = partial(SQLiteBackend, path, timeout), (_from_file, (path, timeout))
     return _shared((path, timeout), f"SQLite store at {path}", make, reopen)
 
@@ -158,9 +161,9 @@ def _from_object(target: object) -> Store:
 
 
 def _postgres(url: str) -> Backend:
-    from langchain_tokenwindow.stores.engine import open_postgres
+    from langchain_tokenwindow.stores.postgres import PostgresBackend
 
-    return open_postgres(url)
+    return PostgresBackend(url)
 
 
 def _redis(target: object) -> Backend:

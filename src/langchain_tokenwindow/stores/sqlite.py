@@ -1,4 +1,8 @@
-"""A SQLite file, through the standard library: a turn costs a fraction of an engine's."""
+"""A SQLite file, through the standard library.
+
+The statements are those of `sql.py`. Only the connection is not SQLAlchemy's, so that SQLite needs
+no extra package, and a turn does not pay for an engine.
+"""
 
 import os
 import sqlite3
@@ -106,6 +110,7 @@ class SQLiteBackend(SQLBackend, ForkAware):
         try:
             return when_unlocked(attempt, self._timeout)
         except (sqlite3.Error, OSError) as error:
+            self.close()  # The file may have been restored from a backup in an older format.
             raise StoreError(f"{self!r} failed: {error}") from error
 
     def _connect(self) -> _Connection:

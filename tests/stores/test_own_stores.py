@@ -1,0 +1,120 @@
+"""A user's own store: the five methods alone, or a subclass of a built-in one."""
+
+import copy
+import gc
+import pickle
+import weakref
+from dataclasses import dataclass, field
+from uuid import uuid4
+
+import pytest
+
+from langchain_tokenwindow.stores import InMemoryStore, Page, Store, session_key
+from langchain_tokenwindow.stores.base import cache_of
+from tests.stores.helpers import turn, turns_in
+
+
+@dataclass(frozen=True, slots=True)
+class FiveMethods(Store):
+    """Frozen, slotted and, with its dicts, unhashable."""
+
+    chats: dict = field(default_factory=dict)
+    notes: dict = field(default_factory=dict)
+
+    def read(self, session_id, start=0, stop=None):
+        epoch, messages = self.chats.get(session_key(session_id), ("", []))
+        first = range(len(messages))[start:stop].start
+        return Page(epoch, len(messages), first, copy.deepcopy(messages[start:stop]))
+
+    def append(self, session_id, messages):
+        epoch, kept = self.chats.setdefault(session_key(session_id), (uuid4().hex, []))
+        kept += messages
+        return epoch
+
+    def clear(self, session_id):
+        self.chats.pop(session_key(session_id), None)
+
+    def get_notes(self, session_id, epoch, keys):
+        return [self.notes.get((epoch, key)) for key in keys]
+
+    def put_notes(self, session_id, epoch, values, *, rank=0):
+        self.notes.update({(epoch, key): value for key, value in values.items()})
+
+
+def test_five_methods_are_enough_for_turns_and_notes():
+    store = FiveMethods()
+    assert store.save_turn("chat", turn(1), epoch=store.begin_turn("chat"))
+    page = store.read("chat")
+    assert (page.times, page.owner, page.keys[0], len(set(page.keys))) == ([None] * 2, None, "", 3)
+    assert store.read("chat", 2).keys == page.keys[2:]
+    store.put_derived("chat", page.epoch, {"key": b"value"}, covers=2, key=page.keys[2])
+    assert store.get_notes("chat", page.epoch, ["key"]) == [b"value"]
+    store.clear("chat")
+    assert not store.save_turn("chat", turn("late"), epoch=page.epoch)
+    store.append("chat", turn(1))
+    assert store.read("chat").keys[2] != page.keys[2]
+
+
+@pytest.mark.parametrize(
+    ("method", "args", "options"),
+    [
+        ("begin_turn", ["chat"], {"owner": "ana"}),
+        ("save_turn", ["chat", []], {"epoch": "", "replace_from": (0, "")}),
+        ("locate", ["chat", 0], {}),
+        ("rewind", ["chat", 0], {}),
+        ("delete_turn", ["chat", 0], {}),
+        ("fork", ["chat", "copy"], {}),
+        ("update", ["chat"], {"title": "Trip"}),
+        ("conversations", [], {"owner": "ana"}),
+        ("erase", ["ana"], {}),
+    ],
+)
+async def test_what_it_lacks_is_a_clear_error(method, args, options):
+    with pytest.raises(NotImplementedError, match=rf"FiveMethods cannot .* its {method}\(\)"):
+        await getattr(FiveMethods(), f"a{method}")(*args, **options)
+
+
+async def test_its_own_listing_need_not_take_an_owner():
+    class Listed(FiveMethods):
+        def conversations(self, *, limit=None, offset=0):
+            return [limit, offset]
+
+    assert await Listed().aconversations(limit=5) == [5, 0]
+
+
+def test_each_store_has_a_cache_that_is_not_copied_and_dies_with_it():
+    store = FiveMethods()
+    cache = cache_of(store)
+    cache.put("chat", [store], 1)
+    assert cache_of(store) is cache
+    for other in (FiveMethods(), copy.copy(store), pickle.loads(pickle.dumps(store))):
+        assert cache_of(other).get("chat") is None
+    alive = weakref.ref(cache)
+    del store, cache
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_pickle_holds_nothing_from_the_cache():
+    store = InMemoryStore()
+    cache_of(store).put("chat", "cached text", 1)
+    assert b"cached text" not in pickle.dumps(store)
+    assert cache_of(pickle.loads(pickle.dumps(store))).get("chat") is None
+
+
+def test_a_subclass_that_overrides_append_sees_every_turn():
+    class Audited(InMemoryStore):
+        def append(self, session_id, messages):
+            for message in messages:
+                epoch = super().append(session_id, [message])
+            super().append("audit", messages)
+            return epoch
+
+    store = Audited()
+    epoch = store.begin_turn("chat")
+    assert store.save_turn("chat", turn(1), epoch=epoch)
+    assert store.save_turn("chat", turn(2), epoch=epoch, replace_from=(0, ""))
+    assert store.read("chat").messages == turn(2)
+    store.clear("chat")
+    assert not store.save_turn("chat", turn("late"), epoch=epoch)
+    assert turns_in(store.read("audit").messages) == ["1", "2"]

@@ -1,0 +1,184 @@
+"""Owners, titles, an owner's listing, and erasure."""
+
+import random
+import sqlite3
+from contextlib import closing
+from uuid import uuid4
+
+import pytest
+import sqlalchemy
+
+from langchain_tokenwindow.stores import InMemoryStore, StoreError, open_store, sql
+from langchain_tokenwindow.stores.base import cache_of
+from tests.stores.helpers import turn
+from tests.stores.raw import connect, contents
+
+
+def start(store, session_id, owner, text=1):
+    epoch = store.begin_turn(session_id, owner=owner)
+    store.save_turn(session_id, turn(text), epoch=epoch)
+    return epoch
+
+
+def ids(store, **options):
+    return [found.session_id for found in store.conversations(**options)]
+
+
+def test_the_first_owner_who_is_named_keeps_the_conversation(store):
+    epoch = store.append("chat", turn(1))
+    assert store.begin_turn("chat", owner="ana") == store.begin_turn("chat") == epoch
+    with pytest.raises(PermissionError, match="does not belong to 'bob'") as raised:
+        store.begin_turn("chat", owner="bob")
+    assert "ana" not in str(raised.value)
+    store.rewind("chat", 0)
+    assert store.read("chat").owner == "ana"
+    store.update("chat", owner="bob")
+    store.append("chat", turn(2))
+    assert (ids(store, owner="ana"), ids(store, owner="bob")) == ([], ["chat"])
+    assert store.erase("ana") == 0
+    assert store.read("chat").length == 2
+
+
+def test_an_owners_conversations_are_listed_newest_first(store):
+    for name in "abc":
+        start(store, name, "ana")
+    start(store, "other", "bob")
+    store.append("nobody's", turn(1))
+    store.begin_turn("empty", owner="ana")
+    store.append("a", turn(2))
+    store.update("b", title="A title does not move it")
+    assert ids(store, owner="ana") == ["a", "c", "b"]
+    assert ids(store, owner="ana", limit=1, offset=1) == ["c"]
+    assert ids(store, owner="ana", limit=0) == ids(store, owner="unknown") == []
+    store.clear("a")
+    store.rewind("c", 0)
+    assert ids(store, owner="ana", limit=1) == ["b"]
+
+
+def test_any_owner_and_title_is_plain_data(store):
+    owners = ["a", "A", "a ", "*", "%", "'", "{a}", "a\x00", "\ud83d", "é", "x" * 9000, 0, uuid4()]
+    for number, owner in enumerate(owners):
+        store.update(number, owner=owner, title=f"{owner}\n\\")
+        store.append(number, turn(1))
+    for number, owner in enumerate(map(str, owners)):
+        [found] = store.conversations(owner=owner)
+        assert (found.session_id, found.owner, found.title) == (str(number), owner, f"{owner}\n\\")
+        assert store.read(number).owner == owner
+
+
+def test_update_changes_only_what_it_is_given(store):
+    start(store, "chat", "ana")
+    for change, expected in [
+        ({"title": "Trip"}, ("ana", "Trip")),
+        ({"owner": "bob"}, ("bob", "Trip")),
+        ({}, ("bob", "Trip")),
+        ({"title": None}, ("bob", None)),
+    ]:
+        store.update("chat", **change)
+        assert [(found.owner, found.title) for found in store.conversations()] == [expected]
+
+
+@pytest.mark.parametrize("missing", [None, ""])
+def test_a_missing_owner_never_means_everyone(missing):
+    store = InMemoryStore()
+    for call in (store.conversations, store.erase, lambda owner: store.update("chat", owner=owner)):
+        with pytest.raises(ValueError, match="The owner is"):
+            call(owner=missing)
+
+
+def test_a_bad_title_is_refused():
+    with pytest.raises(TypeError, match="title must be a string"):
+        InMemoryStore().update("chat", title=7)
+    with pytest.raises(ValueError, match="at most 65,536"):
+        InMemoryStore().update("chat", title="x" * 65_537)
+
+
+def test_an_empty_conversation_expires_uncounted(store):
+    store.begin_turn("chat", owner="ana")
+    assert store.expire(1e-6) == 0
+    assert store.read("chat").epoch == ""
+
+
+def test_erase_leaves_the_database_as_if_the_owner_had_never_come(url):
+    store = open_store(url)
+    start(store, "bob's", "bob")
+    before = contents(url)
+    for number in range(110):
+        epoch = start(store, number, "ana")
+    store.put_notes(109, epoch, {"summary": b"private"})
+    store.fork(109, "copy")
+    in_flight = store.begin_turn("first", owner="ana")
+    assert store.erase("ana") == 111
+    assert not store.save_turn("first", turn(1), epoch=in_flight)
+    assert contents(url) == before
+
+
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_erased_text_is_in_no_sqlite_file(tmp_path, borrowed):
+    url, choose = f"sqlite:///{tmp_path}/chat.db", random.Random(0)
+    other_worker = open_store(f"{url}?timeout=5")
+    other_worker.read("connects")
+    store = open_store(sqlalchemy.create_engine(url) if borrowed else url)
+    # Some builds of SQLite overwrite what is deleted, and most do not.
+    store._backend._run(lambda db: db.run("PRAGMA secure_delete = OFF"))
+    for number in range(60):
+        owner = choose.choice(["SECRET", "kept"])
+        name = f"{owner} {number % 5}"
+        epoch = start(store, name, owner, f"{owner} " * choose.randint(1, 2000))
+        store.put_notes(name, epoch, {str(number): owner.encode() * 50})
+        store.update(name, title=f"{owner} {number}")
+        if number % 7 == 0:
+            store.delete_turn(name, 0)
+
+    def on_disk():
+        return b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+    assert b"SECRET" in on_disk()
+    store.erase("SECRET")
+    assert b"SECRET" not in on_disk()
+    assert len(other_worker.conversations(owner="kept")) == 5
+
+
+def test_erase_says_so_if_a_reader_keeps_the_text_in_the_log(tmp_path):
+    store = open_store(f"sqlite:///{tmp_path}/chat.db?timeout=0.05")
+    start(store, "chat", "ana", "SECRET")
+    with closing(sqlite3.connect(tmp_path / "chat.db")) as reader:
+        reader.executescript("BEGIN; SELECT * FROM tokenwindow_messages")
+        with pytest.raises(StoreError, match=r"Call erase\(\) again"):
+            store.erase("ana")
+    store.erase("ana")
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_an_owners_listing_uses_the_index(new_url, kind):
+    url = new_url(kind)
+    with open_store(url) as store, connect(url) as database:
+        start(store, "chat", "ana")
+        query = sql._LIST.format(owned="AND owner_label = 'ana'")
+        explain = "EXPLAIN QUERY PLAN" if kind == "sqlite" else "EXPLAIN"
+        plan = database.execute(explain + query.replace(":limit", "20").replace(":offset", "0"))
+        assert "ix_tokenwindow_owner" in str(plan.fetchall())
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda store: store.clear("chat"),
+        lambda store: store.erase("ana"),
+        lambda store: store.expire(1e-6),
+        lambda store: store.rewind("chat", 1),
+        lambda store: store.delete_turn("chat", 0),
+        lambda store: store.update("chat", owner="bob"),
+        lambda store: store.save_turn("chat", "Hi", epoch="", replace_from=(0, "")),
+    ],
+)
+def test_what_is_removed_leaves_the_cache_at_once(own_store, remove):
+    start(own_store, "chat", "ana")
+    cache, keys = cache_of(own_store), ["chat", ("owner", "ana"), "other", ("owner", "other")]
+    for key in keys:
+        cache.put(key, "text", 4)
+    start(own_store, "chat", "ana")
+    assert [cache.get(key) for key in keys] == ["text"] * 4
+    remove(own_store)
+    assert [cache.get(key) for key in keys] == [None, None, "text", "text"]
