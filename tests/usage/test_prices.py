@@ -94,6 +94,21 @@ def test_the_address_says_whose_prices_apply(usage, url, model, seller):
     assert usage.total.cost == (listed and listed.total_price)
 
 
+@pytest.mark.parametrize(
+    ("provider", "model", "dollars"),
+    [
+        ("amazon_bedrock", "us.anthropic.claude-haiku-4-5-20251001-v1:0", "0.11"),
+        ("proxy", "Anthropic/Claude-Haiku-4.5", "0.1"),
+        ("proxy", "openai:gpt-4o-mini", "0.015"),
+        ("proxy", "openai/ft:gpt-4o-mini-2024-07-18:acme::a1", "0.03"),
+    ],
+)
+def test_a_listed_price_is_found_under_any_spelling(usage, provider, model, dollars):
+    reply = result(100_000, 0)
+    reply.generations[0][0].message.content = reply.generations[0][0].text = ""
+    assert record(usage, reply, model=model, provider=provider).cost == Decimal(dollars)
+
+
 def test_a_total_with_an_unpriced_call_has_no_cost_but_shows_what_is_known(usage):
     priced = record(usage)
     record(usage, model="my-model")
@@ -160,6 +175,9 @@ def test_details_that_do_not_add_up_still_get_a_price(model, numbers):
         ("openai:gpt-4o", "gpt-4o"),
         ("gpt-4o-2024-08-06", "gpt-4o"),
         ("llama3.2", "llama3.2:latest"),
+        ("gpt-3.5-turbo", "gpt-35-turbo"),
+        ("claude-sonnet-4.5", "us.anthropic.claude-sonnet-4-5-20250929-v1:0"),
+        ("claude-sonnet-4-5", "claude-sonnet-4-5@20250929"),
     ],
 )
 def test_your_own_price_is_found_under_any_spelling(server, key, model):

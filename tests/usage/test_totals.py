@@ -83,6 +83,33 @@ def test_memory_tells_the_handler_whose_conversation_it_is(server):
     assert tokens(usage.total) == billed(server)
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_summary_that_starts_after_its_turn_has_ended_is_the_turn_s_user_s(server, asynchronous):
+    saved, configs = [], []
+
+    async def save(call):
+        saved.append(call)
+
+    usage = TokenUsageCallbackHandler(
+        group_by="user", on_call=save if asynchronous else saved.append
+    )
+
+    def turn(question, config):
+        configs.append(config)
+        return server.openai().invoke(question, config)
+
+    RunnableLambda(turn).invoke(QUESTION, {"callbacks": [usage], "metadata": {"user": "ana"}})
+    with ThreadPoolExecutor(1) as background:
+        config = {**configs[0], "tags": [SUMMARY_TAG]}
+        background.submit(server.openai("gpt-4.1-nano").invoke, ANSWER, config).result()
+    assert [(call.model, call.summary) for call in saved] == [
+        ("gpt-4o-mini", False),
+        ("gpt-4.1-nano", True),
+    ]
+    assert tokens(usage.of("user", "ana")) == billed(server)
+    assert usage.summaries == usage.of("model", "gpt-4.1-nano")
+
+
 def test_groups_add_up_to_the_total(usage):
     user = uuid4()
     for value in (user, str(user), ["a", "list"]):

@@ -13,9 +13,9 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList, Terms
 from langchain_tokenwindow.usage.records import EXACT, Usage
-from langchain_tokenwindow.usage.target import Target
 from langchain_tokenwindow.usage.tokens import Tokens, as_count, as_mapping, read_anthropic
 
 # Blocks that show work which is billed apart from the reply's tokens, or at a higher rate.
@@ -80,7 +80,7 @@ def block_types(content: object) -> set[str]:
 
 def bill(
     prices: PriceList,
-    target: Target,
+    endpoint: Endpoint,
     model: str,
     tokens: Tokens,
     *,
@@ -93,7 +93,7 @@ def bill(
 
     Args:
         prices: The prices to apply.
-        target: Where the call went.
+        endpoint: Where the call went.
         model: The model that answered.
         tokens: The tokens of the prompt and the reply.
         metadata: The reply's `response_metadata`.
@@ -111,7 +111,7 @@ def bill(
         us_only=_served(raw, request, "inference_geo") == "us",
     )
     searches = as_count(as_mapping(raw.get("server_tool_use")).get("web_search_requests"))
-    costs = [prices.cost(tokens, model, target, terms._replace(web_searches=searches))]
+    costs = [prices.cost(tokens, model, endpoint, terms._replace(web_searches=searches))]
     incomplete = _has_unreported_work(metadata, blocks) or _has_unreported_rate(
         tokens, model, blocks, request
     )
@@ -121,9 +121,9 @@ def bill(
             extra = read_anthropic(step)
             tokens = tokens.plus(extra)
             if step["type"] == "compaction":
-                costs.append(prices.cost(extra, model, target, terms))
+                costs.append(prices.cost(extra, model, endpoint, terms))
             else:
-                advisor, host = str(step.get("model")), Target(target.provider, target.url)
+                advisor, host = str(step.get("model")), Endpoint(endpoint.provider, endpoint.url)
                 costs.append(prices.cost(extra, advisor, host, terms._replace(fast=False)))
     known = [cost for cost in costs if cost is not None]
     return Usage(

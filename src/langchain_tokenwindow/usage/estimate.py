@@ -9,30 +9,32 @@ from langchain_core.outputs import ChatGeneration, Generation
 from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.usage.stream import Stream
 
-_STRIDE = 64
+_STRIDE = 64  # How many pieces a running count may tokenise again.
 
 
 class Estimator:
     """Counts for one call. The rules are all the counter's."""
 
     def __init__(self, counter: TokenCounter, params: Mapping[str, Any]) -> None:
-        self._count = counter.count_text
-        self._meter = counter.for_call(None, params)
+        self._counter = counter.for_call(None, params)
+        self._count = self._counter.text
         self._choices = params.get("n") or 1
-        self._settled = (0, 0)
-        self.reasons = self._meter.reasons
-        self.hides_history = self._meter.server_side_history
+        self._counted = (0, 0)
+        """How many pieces of a stream need no counting again, and their tokens."""
+        self.reasons = self._counter.reasons
+        self.hides_history = self._counter.server_side_history
 
     def prompt(self, prompt: Sequence[BaseMessage] | str) -> int:
+        """The request, with its tools and schema."""
         if isinstance(prompt, str):
             return self._count(prompt)
-        meter = self._meter
-        return (meter.overhead(prompt[0]) + sum(meter.messages(prompt))) if prompt else 0
+        counter = self._counter
+        return counter.overhead(prompt[0]) + sum(counter.messages(prompt)) if prompt else 0
 
     def whole(self, generation: Generation) -> int:
         """A reply that was not streamed."""
         if isinstance(generation, ChatGeneration) and isinstance(generation.message, AIMessage):
-            return self._meter.reply(generation.message)
+            return self._counter.reply(generation.message)
         return self._count(generation.text)
 
     def plain(self, stream: Stream) -> int:
@@ -40,14 +42,14 @@ class Estimator:
         return self._count("".join(stream.text))
 
     def streamed(self, stream: Stream, *, complete: bool, summarised: bool) -> int:
-        """`summarised` says that any reasoning shown is a digest and not what was billed."""
+        """A streamed reply. With `summarised`, the reasoning shown is not what was billed."""
         # A reply that was cut off has no closing tokens, like one that ran into its length limit.
         metadata = stream.metadata if complete else {"finish_reason": "length"}
         thinking = 0 if summarised else self._count("".join(stream.thinking))
         if self._choices > 1 and stream.pieces:
             return self._interleaved(stream, metadata)
         if stream.text or stream.calls or stream.refusal:
-            return thinking + self._meter.reply(stream.message(metadata))
+            return thinking + self._counter.reply(stream.message(metadata))
         if stream.metadata.get("normalized_finish_reason") == "refusal":
             # ChatOpenAI drops a streamed refusal's text, and OpenAI sends a token to a chunk.
             return stream.blanks + self._framing([], metadata)
@@ -55,12 +57,12 @@ class Estimator:
 
     def so_far(self, stream: Stream) -> int:
         """A running count, in time that does not grow with the reply however often it is read."""
-        pieces, (start, tokens) = stream.pieces, self._settled
+        pieces, (start, tokens) = stream.pieces, self._counted
         if (end := len(pieces)) - start > _STRIDE:
-            # Settle up to a space, which no token spans, unless the script has none.
+            # Stop at a space, which no token spans, unless the script has none.
             spaces = (at for at in range(end - 1, end - _STRIDE, -1) if pieces[at][0] == " ")
             cut = next(spaces, end)
-            start, tokens = self._settled = (cut, tokens + self._count("".join(pieces[start:cut])))
+            start, tokens = self._counted = (cut, tokens + self._count("".join(pieces[start:cut])))
         return tokens + self._count("".join(pieces[start:end]))
 
     def _interleaved(self, stream: Stream, metadata: Mapping[str, Any]) -> int:
@@ -79,8 +81,8 @@ class Estimator:
         return body + sum(self._framing(names[at::choices], metadata) for at in range(choices))
 
     def _framing(self, names: Sequence[str], metadata: Mapping[str, Any]) -> int:
-        """What a reply with these tool calls costs beyond its text and arguments."""
+        """The tokens of a reply with these tool calls, beyond its text and arguments."""
         sample = Stream()
         sample.calls = [(name, ["{}"]) for name in names]
         sample.text = [] if names else ["{}"]
-        return self._meter.reply(sample.message(metadata)) - self._count("{}") * (len(names) or 1)
+        return self._counter.reply(sample.message(metadata)) - self._count("{}") * (len(names) or 1)

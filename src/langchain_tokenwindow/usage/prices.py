@@ -10,8 +10,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from langchain_tokenwindow.models.names import normalise
+from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.records import EXACT
-from langchain_tokenwindow.usage.target import Target
 from langchain_tokenwindow.usage.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -20,9 +21,8 @@ if TYPE_CHECKING:
 Rate = Decimal | float | str
 
 _DATE = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|\d{4})$")
-_WRAPPING = re.compile(r"^.*/|^(openai|azure\w*|anthropic|google\w*|ollama):|:latest$")
 # Whoever serves one of these makers' models is reselling it. Open weights cost what the host asks.
-_CLOSED = re.compile(r"gpt-(?!oss)|chatgpt|o\d|ft:|claude|gemini|grok")
+_CLOSED = re.compile(r"gpt-(?!oss)|chatgpt|o\d|claude|gemini|grok")
 # What Anthropic adds to every token's price for `inference_geo="us"`. The price list lacks it.
 _US_SURCHARGE = Decimal("0.1")
 
@@ -94,22 +94,22 @@ class PriceList:
         for spellings in zip(*map(_spellings, given), strict=True):
             self._own = dict(zip(spellings, given.values(), strict=True)) | self._own
 
-    def cost(self, tokens: Tokens, model: str, target: Target, terms: Terms) -> Cost | None:
+    def cost(self, tokens: Tokens, model: str, endpoint: Endpoint, terms: Terms) -> Cost | None:
         """What the tokens cost, or `None` if the model has no known price."""
         if not tokens.input and not tokens.output:
             return Cost(Decimal(0))
         tokens = _consistent(tokens)
         if self._own:
-            names = filter(None, (target.deployment, model, target.requested))
+            names = filter(None, (endpoint.deployment, model, endpoint.requested))
             for name in chain.from_iterable(map(_spellings, names)):
                 if price := self._own.get(name):
                     return Cost(price.cost(tokens), lower_bound=terms.web_searches > 0)
-        return _list_cost(tokens, model, target, terms)
+        return _list_cost(tokens, model, endpoint, terms)
 
 
 def _spellings(name: str) -> tuple[str, str, str]:
     """As given, without its provider or `:latest`, and without its date as well."""
-    bare = _WRAPPING.sub("", name.lower())
+    bare = normalise(name).removesuffix(":latest")
     return name.lower(), bare, _DATE.sub("", bare)
 
 
@@ -144,11 +144,12 @@ def _consistent(tokens: Tokens) -> Tokens:
     )
 
 
-def _list_cost(tokens: Tokens, model: str, target: Target, terms: Terms) -> Cost | None:
+def _list_cost(tokens: Tokens, model: str, endpoint: Endpoint, terms: Terms) -> Cost | None:
+    """The cost at the published price."""
     from genai_prices import Usage
     from genai_prices.data_snapshot import get_snapshot
 
-    listed = _find(model.lower(), target.provider, target.url, get_snapshot().timestamp)
+    listed = _find(model.lower(), endpoint.provider, endpoint.url, get_snapshot().timestamp)
     if listed is None:
         return None
     provider, info = listed
@@ -192,6 +193,7 @@ def _list_cost(tokens: Tokens, model: str, target: Target, terms: Terms) -> Cost
 def _find(
     model: str, provider: str | None, url: str | None, _edition: datetime
 ) -> "tuple[Provider, ModelInfo] | None":
+    """A model's entry in the list. `_edition` keeps an updated list from hitting the cache."""
     from genai_prices.data_snapshot import get_snapshot
 
     find = get_snapshot().find_provider_model
@@ -202,8 +204,10 @@ def _find(
     if provider and not (url and provider == "openai"):
         with suppress(LookupError):
             return find(model, None, provider, None)
-    bare = model.rpartition("/")[2]
-    if _CLOSED.match(bare):
+    if _CLOSED.match(bare := normalise(model)):
         with suppress(LookupError):
-            return find(bare, None, "openai" if bare.startswith("ft:") else None, None)
+            # A fine-tuned model has its own price, under a name that starts with `ft:`.
+            if "ft:" in model:
+                return find(f"ft:{bare}", None, "openai", None)
+            return find(bare, None, None, None)
     return None

@@ -14,11 +14,11 @@ from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from langchain_tokenwindow.usage import failures
 from langchain_tokenwindow.usage.billing import Request, bill, block_types, service_tier
+from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.estimate import Estimator
 from langchain_tokenwindow.usage.records import CallUsage, Status
 from langchain_tokenwindow.usage.shared import Shared
 from langchain_tokenwindow.usage.stream import Stream
-from langchain_tokenwindow.usage.target import Target
 from langchain_tokenwindow.usage.tokens import Tokens, read
 
 logger = logging.getLogger("langchain_tokenwindow")
@@ -59,7 +59,7 @@ class Run:
         self._request = Request(settings, invocation_params or {}, prompt)
         self._tags = tuple(tags or ())
         self._metadata = dict(metadata or ())
-        self._target = Target.of(settings, self._request.params, self._metadata)
+        self._endpoint = Endpoint.of(settings, self._request.params, self._metadata)
         self._batched = batch_size > 1 and isinstance(prompt, str)
         self._responses_api: bool | None = settings.get("use_responses_api")
         self._source = _NOTHING
@@ -97,8 +97,8 @@ class Run:
         metadata.update(message.response_metadata if message else ())
         self.stream.metadata = metadata | self.stream.metadata
         self.stream.block_types |= block_types(message and message.content)
-        if named := self._target.named_in(self.stream.metadata):
-            self._shared.note_reply(self._target, named)
+        if named := self._endpoint.named_in(self.stream.metadata):
+            self._shared.note_reply(self._endpoint, named)
         # Every choice carries the usage of the whole call.
         usage = message.usage_metadata if isinstance(message, AIMessage) else None
         if message and usage and usage.get("total_cost") == 0 and not self._wrote(message):
@@ -107,7 +107,7 @@ class Run:
             return self._record("ok", Tokens())
         # Where several chunks had usage, LangChain's sum of them may be wrong. Gemini's client
         # sends differences, even negative ones, so there only the sum is right.
-        summed = self.stream.reports < 2 or self._target.provider == "google_genai"
+        summed = self.stream.reports < 2 or self._endpoint.provider == "google_genai"
         final = usage or metadata.get("token_usage") or metadata.get("usage")
         if final and isinstance(final, Mapping) and summed:
             self.stream.add_report(final, final=True)
@@ -144,7 +144,7 @@ class Run:
         return source == self._source and self.stream.is_new(arrival)
 
     def _new_stream(self) -> Stream:
-        return Stream(only_totals=self._target.provider in ("openai", "azure"))
+        return Stream(only_totals=self._endpoint.provider in ("openai", "azure"))
 
     def _wrote(self, message: BaseMessage) -> bool:
         """An in-memory cache marks a hit on the very reply that the first call is yet to report."""
@@ -184,10 +184,10 @@ class Run:
     def _estimator(self, status: Status, *, need_prompt: bool) -> tuple[Estimator, int]:
         if status == "running" and self._live:
             return self._live
-        host = "azure/" if self._target.provider == "azure" else ""
+        host = "azure/" if self._endpoint.provider == "azure" else ""
         counter = _counter(host + self._model())
-        if not counter.known and self._target.requested:
-            counter = _counter(host + self._target.model(None))
+        if not counter.known and self._endpoint.requested:
+            counter = _counter(host + self._endpoint.model(None))
         # The counter is for the model that answered, whichever was asked for.
         params = {
             **self._request.params,
@@ -221,8 +221,8 @@ class Run:
         return False if "finish_reason" in metadata else self._responses_api
 
     def _model(self) -> str:
-        named = self._target.named_in(self.stream.metadata)
-        return self._target.model(named or self._shared.deployed_model(self._target))
+        named = self._endpoint.named_in(self.stream.metadata)
+        return self._endpoint.model(named or self._shared.deployed_model(self._endpoint))
 
     def _record(
         self,
@@ -239,7 +239,7 @@ class Run:
         model, metadata = self._model(), self.stream.metadata
         usage = bill(
             self._shared.prices,
-            self._target,
+            self._endpoint,
             model,
             tokens,
             metadata=metadata,

@@ -6,8 +6,8 @@ from typing import Any
 
 from cachetools import FIFOCache, LRUCache
 
+from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList
-from langchain_tokenwindow.usage.target import Target
 
 
 class Shared:
@@ -19,25 +19,25 @@ class Shared:
 
     def __init__(self, prices: PriceList) -> None:
         self.prices = prices
-        self._deployments: LRUCache[Target, str | None] = LRUCache(1_024)
+        self._deployments: LRUCache[Endpoint, str | None] = LRUCache(1_024)
         # The prompts of a batch share one dict of parameters. Holding it keeps its id unique.
         self._paid_batches: FIFOCache[int, object] = FIFOCache(1_024)
         self._lock = RLock()
 
-    def deployed_model(self, target: Target) -> str | None:
+    def deployed_model(self, endpoint: Endpoint) -> str | None:
         """The model that a deployment's replies have named, if it is always the same."""
-        if not target.deployment:
+        if not endpoint.deployment:
             return None
         with self._lock:
-            return self._deployments.get(target)
+            return self._deployments.get(endpoint)
 
-    def note_reply(self, target: Target, model: str) -> None:
+    def note_reply(self, endpoint: Endpoint, model: str) -> None:
         """Learn from a reply which model its deployment is."""
-        if target.deployment:
+        if endpoint.deployment:
             with self._lock:
                 # A router picks a model for each request, so none of them is the deployment's.
-                same = self._deployments.get(target, model) == model
-                self._deployments[target] = model if same else None
+                same = self._deployments.get(endpoint, model) == model
+                self._deployments[endpoint] = model if same else None
 
     def note_paid_batch(self, params: Mapping[str, Any]) -> None:
         """Note that one prompt's usage covered the whole batch with these parameters."""

@@ -11,9 +11,9 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.usage.billing import bill, block_types
+from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList
 from langchain_tokenwindow.usage.records import Usage
-from langchain_tokenwindow.usage.target import Target
 from langchain_tokenwindow.usage.tokens import Tokens, as_count, as_mapping, read
 from langchain_tokenwindow.window.bar import COLOURS
 
@@ -146,13 +146,13 @@ def _usage(
     """The model that a reply names, and what the call was billed."""
     metadata = as_mapping(reply.get("response_metadata"))
     provider = metadata.get("model_provider")
-    target = Target(provider if isinstance(provider, str) else None)
-    model = target.model(target.named_in(metadata))
+    endpoint = Endpoint(provider if isinstance(provider, str) else None)
+    model = endpoint.model(endpoint.named_in(metadata))
     if as_mapping(reply.get("usage_metadata")).get("total_cost") == 0:
         return model, Usage(calls=1)  # LangChain's own cache answered.
     usage = bill(
         prices,
-        target,
+        endpoint,
         model,
         reported._replace(input=reported.input or counted),
         metadata=metadata,

@@ -1,4 +1,4 @@
-"""Which model a call went to."""
+"""Where a call went, as far as LangChain's callbacks tell."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from langchain_tokenwindow.models.names import versioned
 
 
-class Target(NamedTuple):
+class Endpoint(NamedTuple):
     """What the client was told. Only the reply can say which model is really there."""
 
     provider: str | None = None
@@ -18,7 +18,8 @@ class Target(NamedTuple):
     @classmethod
     def of(
         cls, settings: Mapping[str, Any], params: Mapping[str, Any], metadata: Mapping[str, Any]
-    ) -> "Target":
+    ) -> "Endpoint":
+        """Read it from a model's serialised settings, and a call's parameters and metadata."""
         deployment = _text(params.get("azure_deployment"), params.get("deployment_name"))
         requested = _text(params.get("model"), params.get("model_name"))
         return cls(
@@ -38,7 +39,7 @@ class Target(NamedTuple):
         return None if name == self.deployment else name
 
     def model(self, answered: str | None) -> str:
-        """The best name that there is for the model."""
+        """The model that answered, or else the one asked for, or else the deployment."""
         name = answered or self.requested
         return versioned(name, self.version) if name else self.deployment or "unknown"
 
