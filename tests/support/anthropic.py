@@ -1,64 +1,227 @@
 """The loopback server, speaking Anthropic's Messages API and enforcing its rules."""
 
-import hashlib
 import json
+import re
 
 from langchain_anthropic import ChatAnthropic
 
-from langchain_tokenwindow import TokenCounter
-from tests.support.server import Refused, Server
+from tests.support.billing import tokens
+from tests.support.provider import ProviderServer, digest, require
+from tests.support.wire import pieces
+
+THINKING = ("thinking", "redacted_thinking")
+BLOCK_KEYS = {
+    "text": {"text", "citations"},
+    "image": {"source"},
+    "document": {"source", "title", "context", "citations"},
+    "thinking": {"thinking", "signature"},
+    "redacted_thinking": {"data"},
+    "tool_use": {"id", "name", "input", "caller"},
+    "tool_result": {"tool_use_id", "content", "is_error"},
+    "server_tool_use": {"id", "name", "input"},
+    "web_search_tool_result": {"tool_use_id", "content"},
+    "compaction": {"content"},
+}
 
 
-def _blocks(message, kind=None):
-    content = message["content"]
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return [block for block in blocks if kind in (None, block["type"])]
+def blocks(content):
+    """Content as a list of blocks, without the cache marks, which change nothing."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    found = [{k: v for k, v in block.items() if k != "cache_control"} for block in content or ()]
+    return [
+        {**b, "content": blocks(b["content"])} if b["type"] == "tool_result" else b for b in found
+    ]
 
 
-def _signature(body, before):
-    """A thinking block is bound to everything before it."""
-    prefix = [body.get("system"), body.get("tools"), [(m["role"], _blocks(m)) for m in before]]
-    return hashlib.sha256(json.dumps(prefix, sort_keys=True).encode()).hexdigest()
+def flat(content):
+    for block in content:
+        yield block
+        if block["type"] == "tool_result":
+            yield from block["content"]
 
 
-class AnthropicServer(Server):
-    def claude(self):
-        thinking = {"type": "enabled", "budget_tokens": 1024}
-        options = {"max_tokens": 1100, "max_retries": 0, "thinking": thinking}
-        return ChatAnthropic(
-            model="claude-sonnet-4-5", base_url=self.url, api_key="test", **options
-        )
+def values(content, kind, key):
+    return [block[key] for block in content if block["type"] == kind]
 
-    def answer(self, call):
-        body, messages = call.body, call.messages
-        if messages[0]["role"] != "user":
-            raise Refused("The first message must be the user's.")
-        waiting = []
-        for index, message in enumerate(messages):
-            if sorted(b["tool_use_id"] for b in _blocks(message, "tool_result")) != waiting:
-                raise Refused("Results must come in the message after their calls.")
-            waiting = sorted(block["id"] for block in _blocks(message, "tool_use"))
-            for block in _blocks(message, "thinking"):
-                if block["signature"] != _signature(body, messages[:index]):
-                    raise Refused("The thinking block is bound to a different conversation.")
-        text = call.text + json.dumps(body.get("tools", ""))
-        call.prompt_tokens = (
-            TokenCounter("gpt-4o").count_text(text) * 6 // 5 + 8 * len(messages) + 300
-        )
-        self.check_length(call)
 
-        reply = self.script(call)
-        content = [{"type": "thinking", "thinking": "Hm.", "signature": _signature(body, messages)}]
-        content += [{"type": "text", "text": reply.text}] if reply.text else []
+class Prompt:
+    """What Claude sees of a request, whichever API carried it."""
+
+    def __init__(self, model, system, tools, messages, thinking):
+        self.model, self.system, self.tools = model, blocks(system), tools
+        self.turns = [(message["role"], blocks(message["content"])) for message in messages]
+        self.checks_prefix = bool(re.search(r"-5-[1-9]\b", model))
+        self.thinks = self.checks_prefix or (thinking or {}).get("type") in ("enabled", "adaptive")
+
+    def prefixes(self):
+        """A hash of all but the thinking, before each turn and after the last."""
+        found = [digest([self.system, self.tools])]
+        for role, content in self.turns:
+            found.append(
+                digest([found[-1], role, [b for b in content if b["type"] not in THINKING]])
+            )
+        return found
+
+    def signatures(self):
+        return [s for _, content in self.turns for s in values(content, "thinking", "signature")]
+
+    def sign(self, text, cost):
+        """A signature names the text, its cost, the prefix and the thinking block before it."""
+        previous = digest(self.signatures()[-1:])
+        return f"claude.{digest(text)}.{cost}.{self.prefixes()[-1]}.{previous}"
+
+
+class AnthropicServer(ProviderServer):
+    too_long = "prompt is too long: {} tokens > {} maximum"
+
+    def __init__(self):
+        super().__init__()
+        self.window, self.max_pictures, self.max_bytes = 200_000, 100, 32_000_000
+        self.signed_calls = {}  # The signature that came with each call, by the call's id.
+        self.lost_thinking = []  # Calls that left out valid thinking of the running tool loop.
+
+    def client(self, model="claude-sonnet-4-5", *, think=True, **options):
+        if think and "-4-5" in model:
+            options = {"thinking": {"type": "enabled", "budget_tokens": 1024}, **options}
+        options = {"max_tokens": 1100, "max_retries": 0, **options}
+        return ChatAnthropic(model=model, base_url=self.url, api_key="test", **options)
+
+    claude = client
+
+    def error_body(self, refusal):
+        kind = "request_too_large" if refusal.status == 413 else "invalid_request_error"
+        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+    def prompt(self, call):
+        body = call.body
+        tools = [
+            {k: v for k, v in t.items() if k != "cache_control"} for t in body.get("tools", ())
+        ]
+        return Prompt(body["model"], body.get("system"), tools, call.messages, body.get("thinking"))
+
+    def check(self, call):
+        prompt = self.prompt(call)
+        require(prompt.turns[0][0] == "user", "The first message must be the user's.")
+        waiting, used = [], []
+        for position, (role, content) in enumerate(prompt.turns):
+            require(content, f"messages.{position}: all messages must have non-empty content")
+            for block in flat(content):
+                check_block(block, role)
+            require(content[-1]["type"] not in THINKING, "The final block cannot be `thinking`.")
+            answered = values(content[: len(waiting)], "tool_result", "tool_use_id")
+            results = values(content, "tool_result", "tool_use_id")
+            paired = sorted(answered) == sorted(results) == sorted(waiting)
+            require(paired, "Results must come first in the message after their calls.")
+            used += (waiting := values(content, "tool_use", "id"))
+            searches = values(content, "server_tool_use", "id")
+            found = values(content, "web_search_tool_result", "tool_use_id")
+            paused = position == len(prompt.turns) - 1
+            require(paused or searches == found, "`web_search` tool use has no result block")
+        require(len(set(used)) == len(used), "`tool_use` ids must be unique")
+        require(all(re.fullmatch(r"[\w-]+", i) for i in used), "tool_use.id: bad pattern")
+        self.check_thinking(call, prompt)
+
+    def check_thinking(self, call, prompt):
+        prefixes, previous = prompt.prefixes(), None
+        for position, (_, content) in enumerate(prompt.turns):
+            for block in (block for block in content if block["type"] == "thinking"):
+                require(block.get("signature"), "thinking.signature: Field required")
+                invalid = f"messages.{position}.content.0: Invalid `signature` in `thinking` block."
+                parts = block["signature"].split(".")
+                require(parts[:2] == ["claude", digest(block["thinking"])], invalid)
+                # Thinking may be removed from the start, but not from between other thinking.
+                in_order = previous is None or parts[4] == digest([previous])
+                bound = parts[3] == prefixes[position] and in_order
+                different = f"{invalid} The block is bound to a different conversation."
+                require(bound or not prompt.checks_prefix, different)
+                previous = block["signature"]
+        last_reply = prompt.turns[-2][1] if len(prompt.turns) > 1 else []
+        for call_id in values(last_reply, "tool_use", "id")[:1]:
+            signature = self.signed_calls.get(call_id)
+            if signature and signature not in prompt.signatures():
+                if not prompt.checks_prefix or signature.split(".")[3] == prefixes[-3]:
+                    self.lost_thinking.append(call)
+
+    def bill(self, call):
+        prompt = self.prompt(call)
+        content = [block for _, content in prompt.turns for block in flat(content)]
+        texts = values(prompt.system + content, "text", "text")
+        uses = [block for block in content if block["type"] == "tool_use"]
+        texts += [use["name"] + " ".join(map(str, use["input"].values())) for use in uses]
+        texts += [json.dumps(tool) for tool in prompt.tools if not tool.get("defer_loading")]
+        newer = bool(re.search(r"-4-[7-9]|[a-z]-5", prompt.model))
+        total = round(sum(tokens(text, "gpt-4") for text in texts) * (1.4 if newer else 1.1))
+        total += 4 + 3 * len(prompt.turns) + 29 * prompt.thinks
+        total += sum(36 + 15 * len(use["input"]) for use in uses)
+        total += bool(prompt.tools) * (356 if newer else 498) + 6 * len(prompt.tools)
+        total += sum(int(signature.split(".")[2]) for signature in prompt.signatures())
+        pictures = [
+            source["data"] for source in values(content, "image", "source") if "data" in source
+        ]
+        return total + sum(min(w * h // 750 + 1, 1600) for w, h in self.picture_sizes(pictures))
+
+    def content(self, call, reply):
+        """The blocks of a reply, in Anthropic's form."""
+        content = [{"type": "text", "text": reply.text}] if reply.text else []
         for name, arguments in reply.calls:
-            use = {"type": "tool_use", "id": f"toolu_{next(self.ids)}"}
+            use = {"type": "tool_use", "id": f"toolu_{digest([self.url, next(self.ids)])}"}
             content.append({**use, "name": name, "input": arguments})
-        return {
-            "id": f"msg_{next(self.ids)}",
-            "type": "message",
-            "role": "assistant",
-            "model": body["model"],
-            "content": content,
-            "stop_reason": "tool_use" if reply.calls else "end_turn",
-            "usage": {"input_tokens": call.prompt_tokens, "output_tokens": 20},
-        }
+        said = reply.text + "".join(name + json.dumps(args) for name, args in reply.calls)
+        call.completion_tokens = round(tokens(said, "gpt-4") * 1.1) + 3
+        prompt = self.prompt(call)
+        if not prompt.thinks or not content:
+            return content
+        text = f"Let me think about {len(prompt.turns)} messages."
+        cost = reply.reasoning_tokens or tokens(text)
+        call.completion_tokens += cost
+        signature = prompt.sign(text, cost)
+        self.signed_calls.update(dict.fromkeys(values(content, "tool_use", "id"), signature))
+        return [{"type": "thinking", "thinking": text, "signature": signature}, *content]
+
+    def respond(self, call, reply):
+        content = self.content(call, reply)
+        usage = {"input_tokens": call.prompt_tokens, "output_tokens": call.completion_tokens}
+        for signature in values(content, "thinking", "signature"):
+            usage["output_tokens_details"] = {"thinking_tokens": int(signature.split(".")[2])}
+        stop = {"stop_reason": "tool_use" if reply.calls else "end_turn", "stop_sequence": None}
+        message = {"id": f"msg_{next(self.ids)}", "type": "message", "role": "assistant"}
+        message |= {"model": self.model or call.body["model"], "usage": usage}
+        if not call.body.get("stream"):
+            return {**message, **stop, "content": content}
+        events = [{"type": "message_start", "message": {**message, "content": []}}]
+        for index, block in enumerate(content):
+            start, deltas = in_pieces(block)
+            events.append({"type": "content_block_start", "index": index, "content_block": start})
+            events += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]
+            events.append({"type": "content_block_stop", "index": index})
+        return [
+            *events,
+            {"type": "message_delta", "delta": stop, "usage": usage},
+            {"type": "message_stop"},
+        ]
+
+
+def check_block(block, role):
+    kind = block["type"]
+    require(kind in BLOCK_KEYS, f"Input tag '{kind}' does not match any of the expected tags")
+    extra = block.keys() - BLOCK_KEYS[kind] - {"type"}
+    require(not extra, f"{kind}.{extra}: Extra inputs are not permitted")
+    require(kind != "text" or block["text"].strip(), "text blocks must contain non-whitespace text")
+    require((kind, role) != ("image", "assistant"), "Images are not permitted in assistant turns.")
+    require(kind != "tool_use" or isinstance(block["input"], dict), "input: Should be a dictionary")
+
+
+def in_pieces(block):
+    """How a block opens in a stream, and the deltas that fill it."""
+    if block["type"] == "tool_use":
+        parts = pieces(json.dumps(block["input"]))
+        return {**block, "input": {}}, [
+            {"type": "input_json_delta", "partial_json": p} for p in parts
+        ]
+    kind = block["type"]
+    deltas = [{"type": f"{kind}_delta", kind: piece} for piece in pieces(block[kind])]
+    if kind == "text":
+        return {**block, "text": ""}, deltas
+    deltas.append({"type": "signature_delta", "signature": block["signature"]})
+    return {**block, "thinking": "", "signature": ""}, deltas
