@@ -105,7 +105,7 @@ AWKWARD = {
     ],
     "a drawing": [
         AIMessage(
-            [text("Kept."), {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}],
+            [text("Kept."), pictures_in_every_form()[2]],
             response_metadata={"model_provider": "google_genai"},
         )
     ],
@@ -124,12 +124,10 @@ AWKWARD = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Bedrock Converse may require a filename")
+@pytest.mark.filterwarnings("ignore:.* may require a filename", "ignore:A non-leading")
 @pytest.mark.parametrize("case", AWKWARD)
 @pytest.mark.parametrize("target", RULES)
 def test_awkward_histories_are_accepted(providers, target, case):
-    if (target, case) == ("gemini", "a drawing"):
-        pytest.skip("Gemini takes its own drawings back, and this one has no pixels.")
     history = [SystemMessage("Be brief."), HumanMessage("First."), *AWKWARD[case]]
     sent = send(providers, target, [*history, HumanMessage("Next.")])
     assert "Kept." in sent and "Next." in sent

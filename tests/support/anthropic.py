@@ -139,9 +139,10 @@ class AnthropicServer(ProviderServer):
         last_reply = prompt.turns[-2][1] if len(prompt.turns) > 1 else []
         for call_id in values(last_reply, "tool_use", "id")[:1]:
             signature = self.signed_calls.get(call_id)
-            if signature and signature not in prompt.signatures():
-                if not prompt.checks_prefix or signature.split(".")[3] == prefixes[-3]:
-                    self.lost_thinking.append(call)
+            if signature is None or signature in prompt.signatures():
+                continue
+            if not prompt.checks_prefix or signature.split(".")[3] == prefixes[-3]:
+                self.lost_thinking.append(call)
 
     def bill(self, call):
         prompt = self.prompt(call)

@@ -16,7 +16,7 @@ MAY_FOLLOW = {
     "assistant": ("user", "tool"),
     "tool": ("tool", "assistant"),
 }
-PART_KEYS = {"text": "text", "image_url": "image_url", "thinking": "thinking", "file": "file"}
+PARTS = ("text", "image_url", "input_audio", "file", "thinking")
 
 
 def parts(message):
@@ -42,11 +42,13 @@ class MistralServer(ProviderServer):
             has_body = role != "assistant" or message["content"] or calls
             require(has_body, "Assistant message must have either content or tool_calls.")
             for part in parts(message):
-                known = part.keys() == {"type", PART_KEYS.get(part["type"])}
+                known = part["type"] in PARTS and part.keys() == {"type", part["type"]}
                 require(known, f"Extra inputs are not permitted: {list(part)}", status=422)
                 require(isinstance(part.get("thinking", []), list), "Not a list", status=422)
             for one in calls:
-                require(re.fullmatch("[A-Za-z0-9]{9}", one["id"]), "A call id has 9 characters.")
+                require(
+                    re.fullmatch("[A-Za-z0-9]{9}", one.get("id", "")), "A call id has 9 characters."
+                )
             previous = role
         require(previous in ("user", "tool"), "Expected last role User or Tool")
         require(not wire.Chat.problem(call.messages), "Not the same number of calls and responses")

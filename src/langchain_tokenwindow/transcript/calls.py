@@ -40,6 +40,7 @@ _VALID_IDS = {
     "openai-responses": re.compile(r".{1,64}"),
     "anthropic": re.compile(r"[A-Za-z0-9_-]+"),
     "bedrock": re.compile(r"[A-Za-z0-9_-]{1,64}"),
+    "mistral": re.compile(r".+"),  # Its client converts any id but an empty one.
 }
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 # These clients leave out a call whose arguments are not JSON, or their provider refuses it.
@@ -72,7 +73,7 @@ def with_whole_calls(reply: AIMessage, client: str) -> AIMessage:
         invalid = []
     content = reply.content
     if not isinstance(content, str):
-        content = [block for block in content if not _is_half_call(unwrap(block))]
+        content = [_with_input(block) for block in content if not _is_half_call(unwrap(block))]
         listed = {call["id"] for call in calls} | {call["id"] for call in invalid}
         for block in map(unwrap, content):
             call = _as_call(block, client)
@@ -186,6 +187,13 @@ def _is_half_call(block: dict[str, Any]) -> bool:
         return False
     has_name = kind == "computer_call" or block.get("name")
     return block.get(CALL_BLOCKS[kind]) is None or not has_name
+
+
+def _with_input(block: Block) -> Block:
+    """Give arguments to a `tool_use` block whose stream broke before they began."""
+    if isinstance(block, dict) and block.get("type") == "tool_use" and "input" not in block:
+        return {**block, "input": {}}
+    return block
 
 
 def _as_call(block: dict[str, Any], client: str) -> Any:

@@ -56,35 +56,28 @@ def convert_reply(reply: BaseMessage, rules: ProviderRules) -> BaseMessage:
     if client == "other":
         return reply
     own = is_own(reply, rules)
-    if isinstance(reply.content, str):
-        # Ollama's client would send another model's reasoning as this model's own.
-        return without_thinking(reply) if own is False and client == "ollama" else reply
-    # Both of OpenAI's APIs have the same provider, so its replies are judged by their blocks.
-    if own and (client != "openai" or _is_standard_text(reply)):
+    if own is False and client == "ollama":
+        reply = without_thinking(reply)  # Its client would send that as this model's own.
+    if isinstance(reply.content, str) or (own is not False and _is_sendable(reply, client, own)):
         return reply
-    if own is not False and all(_can_send(block, client) for block in reply.content):
-        has_item_ids = any("id" in block for block in blocks_of(reply, "text"))
-        if client in _RESPONSES or not has_item_ids:
-            return reply
-    if own is None:
-        kept = [
-            block if unwrap(block).get("type") != "text" and _can_send(block, client) else
-            _portable(block, client)
-            for block in reply.content
-        ]  # fmt: skip
-    else:
-        kept = [_portable(block, client) for block in reply.content]
-    metadata = {k: v for k, v in reply.response_metadata.items() if k != "output_version"}
-    if client in _CLAUDE and family_of(reply) == "claude" == family(rules.name):
-        thinking = [_as_claude_thinking(b) if is_thinking(b) else None for b in reply.content]
-        if sum(map(bool, thinking)) == sum(map(is_thinking, reply.content)):
-            kept = [signed or block for signed, block in zip(thinking, kept, strict=True)]
-            metadata["model_provider"] = client  # Or else Bedrock's client drops the thinking.
-    blocks = [block for block in kept if block]
-    if blocks == reply.content and not (client == "bedrock" and any(map(is_thinking, blocks))):
+    moves_host = client in _CLAUDE and family_of(reply) == "claude" == family(rules.name)
+    # Claude's thinking must be whole, so it goes along only if all of it can.
+    moves_host = moves_host and all(map(_as_claude_thinking, filter(is_thinking, reply.content)))
+    blocks = []
+    for block in reply.content:
+        if moves_host and is_thinking(block):
+            blocks.append(_as_claude_thinking(block))
+        elif own is None and unwrap(block).get("type") != "text" and _can_send(block, client):
+            blocks.append(block)
+        else:
+            blocks.append(_portable(block, client))
+    # The metadata must no longer tell a client to convert the content, or to drop the thinking.
+    outdated = ["output_version", *(("model_provider", "model_name") if moves_host else ())]
+    if blocks == reply.content and not (moves_host and any(map(is_thinking, reply.content))):
         return reply
-    converted = without_thinking(reply) if own is False else reply
-    return converted.model_copy(update={"content": blocks or "", "response_metadata": metadata})
+    metadata = {k: v for k, v in reply.response_metadata.items() if k not in outdated}
+    content = list(filter(None, blocks)) or ""
+    return reply.model_copy(update={"content": content, "response_metadata": metadata})
 
 
 def convert_input(message: BaseMessage, client: str) -> list[BaseMessage]:
@@ -132,11 +125,21 @@ def cannot_send_media(block: dict[str, Any], client: str) -> bool:
     return client == "mistral" and kind == "video"
 
 
-def _is_standard_text(reply: BaseMessage) -> bool:
-    """Whether a reply has only the standard blocks that every client converts by itself."""
-    standard = blocks_of(reply, "text", "tool_call", "invalid_tool_call")
-    is_v1 = reply.response_metadata.get("output_version") == "v1"
-    return is_v1 and len(standard) == len(reply.content)
+def _is_sendable(reply: BaseMessage, client: str, own: bool | None) -> bool:
+    """Whether a reply can go as it is. It is this provider's own, or does not say whose it is."""
+    # Both of OpenAI's APIs are one provider, so its replies are told apart by what they hold.
+    if own and client in _RESPONSES:
+        # The client sends a call twice if the reply also has this key of Chat Completions.
+        return not ("refusal" in reply.additional_kwargs and blocks_of(reply, "tool_call"))
+    if own and client != "openai":
+        return True
+    if own and reply.response_metadata.get("output_version") == "v1":
+        standard = blocks_of(reply, "text", "refusal", "audio", "tool_call", "invalid_tool_call")
+        return len(standard) == len(reply.content)
+    has_item_ids = any("id" in block for block in blocks_of(reply, "text"))
+    if has_item_ids and client not in _RESPONSES:
+        return False
+    return all(_can_send(block, client) for block in reply.content)
 
 
 def _can_send(block: Block, client: str) -> bool:

@@ -119,10 +119,7 @@ def limit_media(
         excess = sum(map(_pictures, items)) - max_pictures
         omitted.update(_choose(older, needed, _pictures, excess, max_pictures))
     if max_bytes is not None:
-        older, needed = ([i for i in part if i[:2] not in omitted] for part in (older, needed))
-        size = sum(map(_message_bytes, messages))
-        size -= sum(_saved_bytes(item) for item in items if item[:2] in omitted)
-        excess = size - int(max_bytes * _MESSAGES_SHARE)
+        excess = sum(map(_message_bytes, messages)) - int(max_bytes * _MESSAGES_SHARE)
         omitted.update(_choose(older, needed, _saved_bytes, excess, max_bytes))
     if not omitted:
         return messages

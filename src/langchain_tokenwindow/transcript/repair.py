@@ -5,6 +5,7 @@ one turn or tool round at a time, so its result can be counted and cached. `fini
 depends on the request as a whole.
 """
 
+from itertools import pairwise
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -147,15 +148,27 @@ def _finished_blocks(blocks: list[Block], rules: ProviderRules, *, has_calls: bo
     # Other models behind the same two APIs sign nothing, and want their thinking back.
     if rules.client in ("anthropic", "bedrock") and family(rules.name) in ("claude", None):
         blocks = [b for b in blocks if not thinking.is_thinking(b) or thinking.signature_of(b)]
-    if has_calls or rules.client == "google":
+    if rules.client == "openai-responses":
+        blocks = [b for b, after in pairwise([*blocks, {}]) if not _lost_its_item(b, after)]
+    if has_calls:
         return blocks
     end = len(blocks)
     for position in reversed(range(end)):
-        if thinking.is_thinking(blocks[position]):
+        block = blocks[position]
+        if thinking.is_thinking(block):
+            if rules.client == "google" and thinking.signature_of(block):
+                break  # Gemini wants every signature back.
             end = position
-        elif not _is_blank_text(blocks[position]):
+        elif not _is_blank_text(block):
             break
     return blocks[:end]
+
+
+def _lost_its_item(block: Block, following: Block) -> bool:
+    """Whether OpenAI's reasoning item is followed by streamed text that never got its item id."""
+    block, following = unwrap(block), unwrap(following)
+    is_cut_off = following.get("type") == "text" and "index" in following and "id" not in following
+    return is_cut_off and thinking.is_thinking(block) and not block.get("encrypted_content")
 
 
 def _repair_input(message: BaseMessage, rules: ProviderRules) -> list[BaseMessage]:

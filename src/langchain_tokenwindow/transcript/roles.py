@@ -1,14 +1,21 @@
 """The order of roles in a request, for the providers that have rules about it."""
 
 import re
+from itertools import groupby
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_tokenwindow.transcript.messages import role, whole
+from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.rules import ProviderRules
-from langchain_tokenwindow.transcript.turns import Block, leading_system, opens_turn, or_original
+from langchain_tokenwindow.transcript.turns import (
+    Block,
+    inline_results,
+    leading_system,
+    or_original,
+)
 
 NO_REPLY = "[No reply.]"
+CONTINUE = "[Continue.]"
 NO_QUESTION = "[Start of the conversation.]"
 
 # The Claude models that take no system message among the turns.
@@ -22,9 +29,9 @@ def with_valid_roles(messages: list[BaseMessage], rules: ProviderRules) -> list[
         The same list if its order is valid, or else a new one.
     """
     if rules.needs_alternation:
-        ordered = _alternating(_system_first(messages), strict=True)
+        ordered = _with_runs_joined(_with_missing_turns(_system_first(messages), strict=True))
     elif rules.client in ("google", "bedrock"):
-        ordered = _alternating(messages, strict=False)
+        ordered = _with_missing_turns(messages, strict=False)
     elif rules.client == "anthropic":
         in_place = not _OLDER_CLAUDE.search(rules.name or "")
         ordered = _system_first(messages, allow_before_reply=in_place)
@@ -57,42 +64,44 @@ def _system_first(
     return front + rest
 
 
-def _alternating(messages: list[BaseMessage], *, strict: bool) -> list[BaseMessage]:
-    """Start with the user, and join replies that follow each other, as Gemini's calls require.
+def _with_missing_turns(messages: list[BaseMessage], *, strict: bool) -> list[BaseMessage]:
+    """Add a note wherever the other side should have spoken.
 
-    With `strict`, also join other messages of one role, and never follow a result with a question.
+    The user must speak first, and just before a tool call unless a result comes there. With
+    `strict`, that holds for every reply, and a result must get a reply before the next question.
     """
-    runs: list[list[BaseMessage]] = []  # The messages of a run are sent as one.
+    complete: list[BaseMessage] = []
     previous = None
     for message in messages:
-        current = role(message)
-        if current == "user" and not opens_turn(message):
-            current = "tool"
-        if current == "system" and not strict:  # These clients move it to the front themselves.
-            runs.append([message])
-            continue
-        if current == "assistant" and previous in (None, "system"):
-            runs.append([HumanMessage(NO_QUESTION)])
+        current = "tool" if inline_results(message) else role(message)
+        has_calls = isinstance(message, AIMessage) and bool(message.tool_calls)
+        if current == "assistant" and previous is None:
+            complete.append(HumanMessage(NO_QUESTION))
+        elif current == "assistant" == previous and (strict or has_calls):
+            complete.append(HumanMessage(CONTINUE))
         elif strict and current == "user" and previous == "tool":
-            runs.append([AIMessage(NO_REPLY)])
-        must_join = current != "tool" if strict else bool(getattr(message, "tool_calls", None))
-        if must_join and current == previous == role(runs[-1][0]):
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-        previous = current
-    return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+            complete.append(AIMessage(NO_REPLY))
+        complete.append(message)
+        previous = previous if current == "system" else current
+    return complete
+
+
+def _with_runs_joined(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Join questions that follow each other, and system messages that do."""
+    joined: list[BaseMessage] = []
+    for kind, group in groupby(messages, key=role):
+        run = list(group)
+        joined += [_joined(run)] if kind in ("user", "system") and len(run) > 1 else run
+    return joined
 
 
 def _joined(run: list[BaseMessage]) -> BaseMessage:
     """Make one message of several. The last one gives it everything but the content."""
     contents = [message.content for message in run if message.content]
-    last = whole(run[-1])
-    is_v1 = last.response_metadata.get("output_version") == "v1"
     texts = [content for content in contents if isinstance(content, str)]
-    if len(texts) == len(contents) and not is_v1:
-        return last.model_copy(update={"content": "\n\n".join(texts)})
+    if len(texts) == len(contents):
+        return run[-1].model_copy(update={"content": "\n\n".join(texts)})
     blocks: list[Block] = []
     for content in contents:
         blocks += [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return last.model_copy(update={"content": blocks})
+    return run[-1].model_copy(update={"content": blocks})
