@@ -202,7 +202,11 @@ replies = st.fixed_dictionaries(
                 "tokenwindow": receipts,
                 "model_name": st.sampled_from(["gpt-4o", "claude-opus-4-8"]) | junk,
                 "model_provider": junk,
-                "usage": with_junk(iterations=st.lists(step, max_size=2), speed=st.just("fast")),
+                "usage": with_junk(
+                    iterations=st.lists(step, max_size=2),
+                    speed=st.just("fast"),
+                    server_tool_use=with_junk(web_search_requests=count),
+                ),
             }
         ),
     }

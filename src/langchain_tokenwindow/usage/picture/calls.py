@@ -64,7 +64,8 @@ def read_calls(source: object, prices: PriceList) -> list[Call]:
             seconds = as_count(receipt.get("time"))
             time = datetime.fromtimestamp(seconds, UTC) if 0 < seconds <= _LAST_SECOND else None
             tokens = sum(parts.values())
-            model, usage = _usage(message, reported, tokens, time, prices)
+            sent = as_count(receipt.get("billed")) or tokens
+            model, usage = _usage(message, reported, sent, time, prices)
             so_far += usage
             before = kept_from
             if isinstance(receipt.get("cut"), int):
@@ -139,11 +140,11 @@ def _parts(receipt: Mapping[str, Any], billed: int) -> dict[str, int]:
 def _usage(
     reply: Mapping[str, Any],
     reported: Tokens,
-    counted: int,
+    sent: int,
     time: datetime | None,
     prices: PriceList,
 ) -> tuple[str, Usage]:
-    """The model that a reply names, and what the call was billed."""
+    """The model that a reply names, and its usage. Without usage, `sent` tokens are priced."""
     metadata = as_mapping(reply.get("response_metadata"))
     provider = metadata.get("model_provider")
     endpoint = Endpoint(provider if isinstance(provider, str) else None)
@@ -154,7 +155,7 @@ def _usage(
         prices,
         endpoint,
         model,
-        reported._replace(input=reported.input or counted),
+        reported._replace(input=reported.input or sent),
         metadata=metadata,
         blocks=block_types(reply.get("content")),
         request=None,
