@@ -171,8 +171,9 @@ class Anchor:
             rate, evidence = self.rate, self.evidence
         else:
             # One bill cannot tell a template from a dear tokenizer. The longer the request, the
-            # likelier it is the tokenizer.
-            weight = counted / (counted + _PRIOR_TOKENS)
+            # likelier it is the tokenizer; and to take that for cheap wrongly risks a refusal.
+            prior = _PRIOR_TOKENS if billed > counted else _RECENT_TOKENS
+            weight = counted / (counted + prior)
             rate, evidence = 1 + weight * (min(_MAX_RATIO, billed / counted) - 1), 0
         return Anchor(counted, billed, round(rate, 4), evidence)
 

@@ -31,11 +31,15 @@ class Template:
     tools: int = 200
     """The instructions on how to call tools."""
     tool: int = 5
-    """For each tool, beyond its definition."""
+    """For each tool, beyond its definition in JSON; negative if it is written more briefly."""
     schema: int | None = 50
     """For a response schema, beyond its JSON; `None` if it only constrains the decoding."""
+    calls: int = 0
+    """For a message that calls tools, however many."""
     call: int = 20
-    """For each tool call, beyond its name and arguments."""
+    """For each call, beyond its name and arguments."""
+    argument: int = 0
+    """For each argument of a call, where they are written with more markup than JSON's."""
     result: int = 10
     """Extra for a message that is a tool's result."""
     keeps_reasoning: bool = True
@@ -50,47 +54,52 @@ class Template:
 
 _MEASURED = ("scale", "priming", "message", "assistant", "system", "default_system", "exact")
 
+# fmt: off
 _LLAMA_3 = Template(
     text=scaling.LLAMA_3, priming=5, tools=150, tool=0, schema=100, call=5, result=0
 )
 _QWEN = Template(
-    text=scaling.QWEN, priming=4, tools=85, tool=1, schema=None, call=13, result=5,
+    text=scaling.QWEN, priming=4, tools=80, tool=0, schema=None, calls=6, call=6, result=5,
     keeps_reasoning=False,
-)  # fmt: skip
+)
 _MISTRAL = Template(
-    text=scaling.TEKKEN, priming=2, message=2, assistant=-1, tools=10, tool=0, schema=None, call=4,
+    text=scaling.TEKKEN, priming=2, message=2, assistant=-1, tools=4, tool=0, schema=None, call=1,
     result=2,
-)  # fmt: skip
+)
 _DEEPSEEK = Template(
-    text=scaling.DEEPSEEK, priming=3, message=1, assistant=2, system=-1, tools=0, tool=0,
+    text=scaling.DEEPSEEK, priming=3, message=1, assistant=2, system=-1, tools=100, tool=0,
     schema=None, call=8, result=2, keeps_reasoning=False,
-)  # fmt: skip
-_NOVA = Template(priming=0, message=1, assistant=2, tools=345, tool=0, call=20, result=10)
+)
+_NOVA = Template(priming=0, message=1, assistant=2, tools=352, tool=-20, calls=12, call=5)
+_GPT_OSS = Template(
+    text=Scaling(), priming=64, message=4, assistant=2, system=4, tools=30, tool=-20, schema=100,
+    call=8, result=6, keeps_reasoning=False,
+)
 
 # A name takes the first row that it matches. Distilled models come before what they are made of.
 _ROWS = {
-    r"deepseek.*(v4|v3[.-]2|chat$|reasoner)": replace(_DEEPSEEK, tools=215, call=35, result=10),
-    r"deepseek": _DEEPSEEK,
-    r"gpt-oss": Template(
-        text=Scaling(), priming=64, message=4, assistant=2, system=4, tools=50, tool=0, schema=100,
-        call=8, result=6, keeps_reasoning=False,
+    r"deepseek.*(v[4-9]|v3[.-]2|chat$|reasoner)": replace(
+        _DEEPSEEK, tools=225, tool=-10, calls=16, call=8, argument=10, result=10
     ),
-    r"nova-2": replace(_NOVA, priming=45, tools=810, call=26),
+    r"deepseek": _DEEPSEEK,
+    r"gpt-oss": _GPT_OSS,
+    r"\bnova-2": replace(_NOVA, priming=45, tools=820, calls=20, call=6),
     r"\bnova-(micro|lite|pro|premier)": _NOVA,
-    r"qwen-?3(\.[5-9]|.*coder)": replace(_QWEN, priming=5, tools=205, call=25, result=7),
+    r"qwen-?3(\.[5-9]|.*coder)": replace(_QWEN, priming=5, tools=205, calls=10, argument=6),
     r"qwen-?3|qwq": _QWEN,
     r"qwen": replace(_QWEN, default_system=21),
     r"llama-?4": replace(_LLAMA_3, text=Scaling(1.02), tools=640, call=25, result=7),
-    r"llama-?(v?3[.p-][1-3](?!\d*b))": replace(_LLAMA_3, priming=30, system=-5),
+    r"llama-?v?3[.p-][1-3](?!\d*b)": replace(_LLAMA_3, priming=30, system=-5),
     r"llama-?v?3": _LLAMA_3,
-    r"llama-?2|mixtral|mistral-(7b|tiny)|phi-?3": Template(text=scaling.SENTENCEPIECE_32K),
+    r"llama-?2|mixtral|mistral[-:](7b|tiny)|phi-?3": Template(text=scaling.SENTENCEPIECE_32K),
     r"mistral-small-?3\.[12]": replace(_MISTRAL, default_system=550),
     r"mistral-small|magistral": replace(_MISTRAL, priming=13),
     r"(mis|minis|codes|devs|pix|vox)tral": _MISTRAL,
     r"gemma": Template(text=scaling.GEMMA, priming=4, system=-4, schema=None),
-    r"kimi": Template(message=4, tools=20, call=15),
+    r"kimi": Template(message=4, tools=20, call=5),
     r"glm": Template(priming=5, message=2, schema=None, keeps_reasoning=False),
-}  # fmt: skip
+}
+# fmt: on
 
 
 @lru_cache(maxsize=512)

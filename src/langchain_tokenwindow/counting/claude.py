@@ -29,12 +29,21 @@ class _ToolPrompt(NamedTuple):
 
 
 _CLAUDE_3 = Template(
-    text=scaling.CLAUDE_3, priming=4, message=3, system=-3, tool=6, schema=81, call=25, result=5
+    text=scaling.CLAUDE_3,
+    priming=4,
+    message=3,
+    system=-3,
+    tool=6,
+    schema=81,
+    calls=8,
+    call=17,
+    argument=6,
+    result=5,
 )
-_CLAUDE_4_7 = Template(
-    text=scaling.CLAUDE_4_7, priming=9, message=2, system=-1, tool=7, schema=119, call=28, result=5
+_CLAUDE_4_7 = replace(
+    _CLAUDE_3, text=scaling.CLAUDE_4_7, priming=9, message=2, system=-1, tool=7, schema=119, call=20
 )
-_CLAUDE_4_8 = replace(_CLAUDE_4_7, priming=4, system=-2, call=10, result=4)
+_CLAUDE_4_8 = replace(_CLAUDE_4_7, priming=4, system=-2, calls=2, call=5, result=4)
 
 # A model takes the last row that is not newer than it and is for its tier, or for any.
 _TEMPLATES = {(0, 0): _CLAUDE_3, (4, 7): _CLAUDE_4_7, (4, 8): _CLAUDE_4_8}
@@ -55,8 +64,6 @@ _NEWEST = names.Claude("", (99, 0))
 _THINKING_PROMPT = 29
 _TOOL_NAME = 6
 """About what the name of a forced tool adds to the instructions."""
-_ARGUMENT = 6
-"""For each argument of a call, beyond the tags in `_calls`. The real tags have a namespace."""
 _PARALLEL_CALLS = 36
 _THINKING_BLOCK = 6
 _EMPTY_SIGNATURE, _SIGNATURE_CHARACTERS = 290, 5
@@ -86,18 +93,15 @@ class ClaudeCounter(TemplateCounter):
     def _schema(self, schema: Schema) -> int:
         return self.text(json.dumps(schema, indent=2, default=str))
 
+    def _call(self, name: str, arguments: Any) -> int:
+        lines = "".join(
+            f'<parameter name="{key}">{v if isinstance(v, str) else spaced(v)}</parameter>\n'
+            for key, v in (arguments if isinstance(arguments, dict) else {"": arguments}).items()
+        )
+        return self.text(f'<invoke name="{name}">\n{lines}</invoke>\n')
+
     def _calls(self, calls: Sequence[Call]) -> int:
-        tokens = _PARALLEL_CALLS if len(calls) > 1 else 0
-        for name, parsed in map(Call.parsed, calls):
-            arguments = parsed if isinstance(parsed, dict) else {"": parsed}
-            lines = "".join(
-                f'<parameter name="{key}">{v if isinstance(v, str) else spaced(v)}</parameter>\n'
-                for key, v in arguments.items()
-            )
-            tokens += self.text(f'<invoke name="{name}">\n{lines}</invoke>\n')
-            tokens += self._template.call + _ARGUMENT * len(arguments)
-        # The tags around the calls and around their results are written once for them all.
-        return tokens - 8 * max(0, len(calls) - 1)
+        return super()._calls(calls) + (_PARALLEL_CALLS if len(calls) > 1 else 0)
 
     def _reasoning(self, reasoning: Reasoning, item: Item, earlier: bool) -> int:
         if not any(reasoning) or (earlier and not self._template.keeps_reasoning):

@@ -1,13 +1,13 @@
 """Counting for Gemini, on Google's own API and on Vertex AI."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_tokenwindow.counting import scaling
 from langchain_tokenwindow.counting.chat_templates import Template
-from langchain_tokenwindow.counting.content import Call, Item, parsed_json
+from langchain_tokenwindow.counting.content import Item, parsed_json
 from langchain_tokenwindow.counting.reasoning import Reasoning
 from langchain_tokenwindow.counting.schemas import (
     Schema,
@@ -93,10 +93,9 @@ class GeminiCounter(TemplateCounter):
         inner = sum(self._parameters(child, root, opened, depth + 1) for child in children)
         return tokens + inner + self._template.value * len(children)
 
-    def _calls(self, calls: Sequence[Call]) -> int:
+    def _call(self, name: str, arguments: Any) -> int:
         # The function is named again in its result.
-        written = (2 * self.text(n) + self.text(compact(a)) for n, a in map(Call.parsed, calls))
-        return sum(written) + self._template.call * len(calls)
+        return 2 * self.text(name) + self.text(compact(arguments))
 
     def _result(self, text: str) -> int:
         # The client sends JSON as data, and wraps anything else in an object.

@@ -56,7 +56,7 @@ class TemplateCounter(RequestCounter):
         offer = Offer.of(body)
         self._fixed = template.priming + offer.unseen(self.text)
         if offer.functions:
-            tools = sum(template.tool + self._definition(tool) for tool in offer.functions)
+            tools = sum(max(1, template.tool + self._definition(f)) for f in offer.functions)
             self._fixed += Guess(template.tools + tools, 0)
         if offer.schema and template.schema is not None:
             schema = offer.schema.get("schema", offer.schema)
@@ -93,12 +93,18 @@ class TemplateCounter(RequestCounter):
         """A response schema."""
         return self.text(spaced(schema))
 
+    def _call(self, name: str, arguments: Any) -> int:
+        """The name and the arguments of one call."""
+        return self.text(name) + self.text(spaced(arguments))
+
     def _calls(self, calls: Sequence[Call]) -> int:
-        """The calls of one message."""
-        written = (
-            self.text(name) + self.text(spaced(args)) for name, args in map(Call.parsed, calls)
-        )
-        return sum(written) + self._template.call * len(calls)
+        """All the calls of one message, with their markup."""
+        template = self._template
+        tokens = template.calls if calls else 0
+        for name, arguments in map(Call.parsed, calls):
+            tokens += template.call + self._call(name, arguments)
+            tokens += template.argument * len(arguments) if isinstance(arguments, dict) else 0
+        return tokens
 
     def _result(self, text: str) -> int:
         """The text that a tool returned."""
@@ -126,7 +132,9 @@ class TemplateCounter(RequestCounter):
         content = item.get("content", item.get("output"))
         if is_result(item):
             return template.message + self._count_result(content)
-        text, blocks = split_content(content)
+        text, given = split_content(content)
+        # LangChain's standard blocks wrap a provider's own where they have no equivalent.
+        blocks = [b["value"] if isinstance(b.get("value"), Mapping) else b for b in given]
         tokens = template.message + self.text(text) + self.text(item.get("name") or "")
         if item.get("role") == "assistant":
             tokens += template.assistant
