@@ -4,10 +4,10 @@ They can change in any release. Each function here raises `UpstreamError` when i
 missing or no longer answers as it did, and the caller falls back to an estimate or passes it on.
 """
 
-import sys
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -15,6 +15,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.configurable import DynamicRunnable
 
 _OPENAI = "langchain_openai.chat_models.base"
+_INIT_CHAT_MODEL = ("langchain.chat_models.base", "langchain_classic.chat_models.base")
 
 
 class UpstreamError(RuntimeError):
@@ -42,13 +43,21 @@ def chat_completions_message(message: BaseMessage) -> dict[str, Any]:
     """What `ChatOpenAI` sends to Chat Completions. `convert_to_openai_messages` differs from it."""
     if isinstance(message, AIMessage):
         message = _call(_OPENAI, "_convert_from_v1_to_chat_completions", AIMessage, message)
-    return dict(_call(_OPENAI, "_convert_message_to_dict", dict, message))
+    item: dict[str, Any] = _call(_OPENAI, "_convert_message_to_dict", dict, message)
+    if not {"role", "content"} <= item.keys():
+        raise UpstreamError(f"{_OPENAI}._convert_message_to_dict")
+    return item
 
 
 def responses_items(message: BaseMessage, store: bool | None) -> list[dict[str, Any]]:
     """What `ChatOpenAI` sends to the Responses API for a message."""
     options = {} if store is None else {"store": store}
-    return list(_call(_OPENAI, "_construct_responses_api_input", list, [message], **options))
+    name = "_construct_responses_api_input"
+    items: list[Any] = _call(_OPENAI, name, list, [message], **options)
+    lost = not items and (message.text or getattr(message, "tool_calls", None))
+    if lost or not all(isinstance(item, dict) for item in items):
+        raise UpstreamError(f"{_OPENAI}.{name}")
+    return items
 
 
 def needs_responses_api(name: str | None, settings: Mapping[str, Any]) -> bool:
@@ -61,7 +70,11 @@ def needs_responses_api(name: str | None, settings: Mapping[str, Any]) -> bool:
 
 def response_format(schema: Any, *, strict: bool | None = None) -> dict[str, Any]:
     """The `response_format` that `ChatOpenAI` sends for a JSON schema or a `TypedDict`."""
-    return dict(_call(_OPENAI, "_convert_to_openai_response_format", dict, schema, strict=strict))
+    name = "_convert_to_openai_response_format"
+    converted: dict[str, Any] = _call(_OPENAI, name, dict, schema, strict=strict)
+    if "type" not in converted:
+        raise UpstreamError(f"{_OPENAI}.{name}")
+    return converted
 
 
 def pydantic_response_format(schema: type) -> dict[str, Any]:
@@ -81,6 +94,24 @@ def catalogue_profile(model: Any) -> Mapping[str, Any] | None:
     return (resolve() or {}) if resolve else None
 
 
+def vocabulary(name: str, read: Callable[..., dict[bytes, int]] | None = None) -> dict[str, Any]:
+    """The arguments of `tiktoken.Encoding` for a vocabulary, which `read` loads if it is given.
+
+    tiktoken keeps the pattern and the checksum inside the function that downloads. A copy of that
+    function with another reader gets both, and leaves tiktoken itself untouched.
+    """
+    module = import_module("tiktoken_ext.openai_public")
+    try:
+        make = getattr(module, name)
+        if read is not None:
+            if "load_tiktoken_bpe" not in make.__code__.co_names:
+                raise UpstreamError(f"{module.__name__}.load_tiktoken_bpe")
+            make = FunctionType(make.__code__, {**vars(module), "load_tiktoken_bpe": read})
+        return dict(make())
+    except (AttributeError, TypeError) as error:
+        raise UpstreamError(f"{module.__name__}.{name}") from error
+
+
 def response_text(response: Any) -> str:
     """The body of an HTTP response as far as it has been read. `.text` could wait for more."""
     return str(getattr(response, "_content", response))
@@ -88,12 +119,8 @@ def response_text(response: Any) -> str:
 
 def is_configurable_model(step: object) -> bool:
     """Whether this is what `init_chat_model` returns when each call chooses the model."""
-    module = type(step).__module__
-    return module.endswith(".chat_models.base") and (
-        module.startswith("langchain")
-        and isinstance(step, Runnable)
-        and hasattr(sys.modules[module], "init_chat_model")
-    )
+    # Its class is the only runnable in that module, so a new name for it does no harm.
+    return type(step).__module__ in _INIT_CHAT_MODEL
 
 
 def has_default_model(configurable: Any) -> bool:

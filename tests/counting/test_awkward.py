@@ -80,7 +80,7 @@ def test_a_picture_that_cannot_be_seen_costs_the_most_that_any_could():
 
 
 def test_reasoning_is_opaque_only_where_it_is_sent():
-    item = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": NOISE}
+    item = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": NOISE[:2_000]}
     messages = [AIMessage([item, {"type": "text", "text": "Yes", "id": "msg_1"}])]
     counter = TokenCounter("gpt-5")
     assert is_exact(counter, messages, use_responses_api=False)

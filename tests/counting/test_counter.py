@@ -1,13 +1,19 @@
 """The counter inside LangChain, and its caches."""
 
 import copy
+import hashlib
+import pickle
+import tracemalloc
 
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, trim_messages
 
-from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.counting.memo import Memo
+from langchain_tokenwindow.counting import Guess, TokenCounter
+from langchain_tokenwindow.counting.memo import Memo, counts_size
 from tests.counting.samples import call, function, weather
 
 
@@ -107,8 +113,69 @@ def test_parallel_results_share_their_cost_by_size():
 
 
 def test_the_memo_is_bounded_and_keeps_the_newest():
-    memo = Memo(1_000, entry_bytes=10)
+    memo = Memo(18_000)
     for key in range(1_000):
         memo.put(key, key)
     assert sum(memo.get(key) is not None for key in range(1_000)) <= 100
     assert memo.get(999) == 999
+
+
+def test_models_made_anew_share_one_request_counter(server):
+    counter = TokenCounter(None)
+    first = counter.for_call(server.openai("gpt-4o"), {"tools": [function()]})
+    assert counter.for_call(server.openai("gpt-4o"), {"tools": [function()]}) is first
+    assert counter.for_call(server.openai("gpt-4"), {"tools": [function()]}).key != first.key
+
+
+def test_a_counter_is_pickled_without_its_client(server):
+    counter = TokenCounter(server.openai("gpt-4o", max_tokens=9).bind_tools([weather]))
+    data = pickle.dumps(counter)
+    restored = pickle.loads(data)
+    assert restored.count("Hi") == counter.count("Hi") > 8
+    assert (restored.for_call().spec, restored.for_call().max_output) == (
+        counter.for_call().spec,
+        9,
+    )
+    assert b"api_key" not in data
+
+
+def test_the_settings_digest_follows_the_prompt_alone():
+    def digest(**settings):
+        return TokenCounter("claude-opus-4-6").for_call(None, settings).settings_digest
+
+    tool = {"name": "f", "input_schema": {}}
+    marked = {**tool, "cache_control": {"type": "ephemeral"}}
+    assert digest(tools=[tool]) == digest(tools=[marked], max_tokens=5, tool_choice="any")
+    assert len({digest(), digest(tools=[tool]), digest(tools=[weather]), digest(system="Be")}) == 4
+    assert digest() == hashlib.sha256(b'[[],[],null,""]').hexdigest()[:16]
+
+
+PIECES = st.sampled_from([" ", "\n", "\xa0", "a", " the", "'s", "1", "=" * 300, " " * 900, "語"])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(PIECES).map("".join), st.sampled_from(["gpt-4", "gpt-5", "claude-opus-4-7", "x"]))
+def test_at_least_is_a_lower_bound(text, model):
+    counter = TokenCounter(model).for_call()
+    asking = AIMessage("", tool_calls=[call(id="a"), call(id="b")])
+    results = [ToolMessage(f"[{' ' * len(text)}true]", tool_call_id=name) for name in "ab"]
+    for messages in [HumanMessage(text)], [asking, *results]:
+        assert counter.at_least(messages) <= sum(counter.messages(messages))
+
+
+def test_at_least_sees_a_paste_without_tokenising_it(monkeypatch):
+    counter = TokenCounter("gpt-4o").for_call()
+    monkeypatch.setattr(counter.tokenizer, "count", None)
+    assert counter.at_least([HumanMessage(" word" * 200_000)]) == 200_000
+    assert counter.at_least([HumanMessage("語" * 12_800_000)]) == 100_000
+
+
+@pytest.mark.parametrize("counts", [(300, 400), (Guess(300), Guess(400))])
+def test_the_memo_holds_no_more_bytes_than_it_says(counts):
+    tracemalloc.start()
+    memo = Memo(1 << 20, counts_size)
+    for key in range(20_000):
+        memo.put(hash(str(key)), tuple(count + key for count in counts))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1 << 20

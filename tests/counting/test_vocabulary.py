@@ -1,14 +1,16 @@
 """Where the vocabularies come from."""
 
 import gzip
+import threading
 import warnings
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import tiktoken
+from tiktoken_ext import openai_public
 
-from langchain_tokenwindow.counting import TokenCounter, tokenizer, vocabulary
+from langchain_tokenwindow.counting import TokenCounter, vocabulary
 
 TEXTS = [
     "Plain English words, mostly.",
@@ -16,35 +18,41 @@ TEXTS = [
     '{"id": [4711, "xYz"]}',
     "Привет 🙂",
 ]
+BYTES = {bytes([value]): value for value in range(256)}
 
 
 @pytest.fixture
-def offline(monkeypatch):
-    """Empty caches, and a tiktoken that cannot download."""
+def network(monkeypatch):
+    """Nothing is loaded, the extra is missing, and a download runs `network.download`."""
 
-    def unreachable(name):
-        raise ConnectionError(name)
+    def unreachable():
+        raise ConnectionError
 
-    monkeypatch.setattr(tiktoken, "get_encoding", unreachable)
-    for module, name in (vocabulary, "_load"), (vocabulary, "_warn"):
-        monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
-    tokenizer.named.cache_clear()
-    yield
-    tokenizer.named.cache_clear()
+    def download(url, expected_hash):
+        network.attempts += 1
+        return network.download()
 
-
-def test_the_offline_extra_is_enough(offline):
-    assert TokenCounter("gpt-4").exact
-
-
-def test_without_the_extra_tiktoken_finds_its_own(offline, monkeypatch):
-    encoding = vocabulary.load("cl100k_base")
+    network = SimpleNamespace(download=unreachable, attempts=0, now=0.0)
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", download)
+    monkeypatch.setattr(tiktoken.registry, "ENCODINGS", {})
     monkeypatch.setattr(vocabulary, "find_spec", lambda name: None)
-    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: encoding)
-    assert vocabulary.load("o200k_base") is encoding
+    monkeypatch.setattr(vocabulary, "monotonic", lambda: network.now)
+    for name in "_loaded", "_downloads":
+        monkeypatch.setattr(vocabulary, name, {})
+    for name in "_packaged", "_warn":
+        monkeypatch.setattr(vocabulary, name, cache(getattr(vocabulary, name).__wrapped__))
+    return network
 
 
-def test_a_copy_with_the_wrong_sum_is_not_used(offline, monkeypatch, tmp_path):
+def test_the_offline_extra_is_enough(request, monkeypatch):
+    find_spec = vocabulary.find_spec
+    network = request.getfixturevalue("network")
+    monkeypatch.setattr(vocabulary, "find_spec", find_spec)
+    assert TokenCounter("gpt-4").exact
+    assert network.attempts == 0
+
+
+def test_a_copy_with_the_wrong_sum_is_not_used(network, monkeypatch, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "o200k_base.tiktoken.gz").write_bytes(gzip.compress(b"YQ== 0\n"))
     package = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
@@ -53,13 +61,42 @@ def test_a_copy_with_the_wrong_sum_is_not_used(offline, monkeypatch, tmp_path):
         assert vocabulary.load("o200k_base") is None
 
 
-def test_with_no_vocabulary_it_estimates_high_and_warns_once(request, monkeypatch):
+def test_with_no_vocabulary_it_estimates_high_and_warns_once(request):
     exact = [TokenCounter("gpt-4").count(text) for text in TEXTS]
-    request.getfixturevalue("offline")
-    monkeypatch.setattr(vocabulary, "find_spec", lambda name: None)
+    request.getfixturevalue("network")
     with warnings.catch_warnings(record=True, action="always") as caught:
         for counter in TokenCounter("gpt-4"), TokenCounter("gpt-4o"):
             assert not counter.exact
             for text, tokens in zip(TEXTS, exact, strict=True):
                 assert tokens <= counter.count(text) <= 2 * tokens
     assert ["[offline]" in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:tiktoken could not")
+def test_a_failed_download_is_tried_again_and_its_estimates_are_dropped(network):
+    gpt, gemini = TokenCounter("gpt-4o"), TokenCounter("gemini-2.5-flash")
+    before = gpt.for_call().key, gemini.count_text("Hello there")
+    assert (gpt.count_text("Hello there"), gpt.exact, network.attempts) == (4, False, 1)
+    network.download, network.now = lambda: BYTES, 5.0
+    assert (gpt.count_text("Hello there"), gpt.exact, network.attempts) == (11, True, 2)
+    assert gpt.for_call().key != before[0]
+    assert gemini.count_text("Hello there") > before[1]
+
+
+@pytest.mark.filterwarnings("ignore:tiktoken could not")
+def test_a_download_that_hangs_holds_nothing(network, monkeypatch):
+    released = threading.Event()
+    network.download = lambda: released.wait() and BYTES
+    monkeypatch.setattr(vocabulary, "_TIMEOUT", 0.05)
+    try:
+        assert vocabulary.load("o200k_base") is None
+        hung = vocabulary._downloads["o200k_base"].thread
+        assert hung.daemon and hung.is_alive()
+        monkeypatch.setattr(vocabulary, "_TIMEOUT", 60)
+        network.download = lambda: BYTES
+        assert vocabulary.load("cl100k_base") is not None
+        assert tiktoken.get_encoding("cl100k_base").name == "cl100k_base"
+    finally:
+        released.set()
+    hung.join()
+    assert vocabulary.load("o200k_base") is not None

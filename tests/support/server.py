@@ -7,6 +7,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 
@@ -96,7 +97,9 @@ class Server:
         if problem := api.foreign(items) or api.problem(items):
             raise Refused(problem)
         call.prompt_tokens = billing.Bill(call.body, model).total() + self.surcharge
-        call.prompt_tokens += sum(self.reasoning_tokens.get(i.get("id"), 0) for i in items)
+        turn = takewhile(lambda item: item.get("role") != "user", reversed(items))
+        replayed = [item.get("id") for item in turn if item.get("type") == "reasoning"]
+        call.prompt_tokens += sum(4 + self.reasoning_tokens.get(id_, 0) for id_ in replayed)
         self.check_length(call)
         reply = self.script(call)
         said = [reply.text, *(name + json.dumps(arguments) for name, arguments in reply.calls)]

@@ -4,6 +4,7 @@ import marshal
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from langchain_tokenwindow import _compat
@@ -12,7 +13,10 @@ from langchain_tokenwindow.counting.memo import snapshot
 from langchain_tokenwindow.counting.schemas import can_inline, compact
 from langchain_tokenwindow.models.settings import SCHEMAS
 
-_converted: SizedCache[dict[str, Any]] = SizedCache(8 << 20)
+CLASS_BYTES = 32_000
+"""About what a Pydantic class takes. A cache key may keep one alive."""
+
+_converted: SizedCache[dict[str, Any]] = SizedCache(32 << 20)
 
 
 def request_body(settings: Mapping[str, Any], *, responses: bool) -> dict[str, Any]:
@@ -23,7 +27,11 @@ def request_body(settings: Mapping[str, Any], *, responses: bool) -> dict[str, A
         body["tool_choice"] = tool_choice(body.get("tool_choice"), body["tools"])
     if schema := next(filter(None, [body.pop(key, None) for key in SCHEMAS]), None):
         streamed = responses and bool(body.get("stream", body.get("streaming")))
-        body["response_format"] = response_format(schema, streamed_responses=streamed)
+        try:
+            body["response_format"] = response_format(schema, streamed_responses=streamed)
+        except _compat.UpstreamError:
+            plain = {"type": "json_schema", "schema": convert_to_json_schema(schema)}
+            body |= {"response_format": plain, "approximate": True}
     if isinstance(extra := body.get("extra_body"), Mapping):
         body |= extra
     return body
@@ -47,7 +55,8 @@ def definition_key(definition: Any) -> Any:
     if hasattr(definition, "tool_call_schema") and not isinstance(definition, type):
         schema = definition.args_schema
         shape = definition_key(schema) if schema else type(definition)
-        return definition.name, definition.description, shape, snapshot(definition.metadata)
+        extras = definition.metadata, getattr(definition, "extras", None)
+        return definition.name, definition.description, shape, snapshot(extras)
     return definition if isinstance(definition, Hashable) else repr(definition)
 
 
@@ -60,13 +69,12 @@ def tool(definition: Any) -> dict[str, Any]:
             return definition
         if not {"name", "toolSpec"} & definition.keys() and not _convertible(definition):
             return {"name": definition.get("title", ""), "parameters": definition}
-    from langchain_core.utils.function_calling import convert_to_openai_tool
-
     key = definition_key(definition)
     if (converted := _converted.get(key)) is None:
         converted = convert_to_openai_tool(definition)
-        _converted.put(key, converted, 10 * len(compact(converted)))
-    return converted
+        _converted.put(key, converted, CLASS_BYTES + 10 * len(compact(converted)))
+    deferred = (getattr(definition, "extras", None) or {}).get("defer_loading")
+    return {**converted, "defer_loading": True} if deferred else converted
 
 
 def _convertible(schema: dict[str, Any]) -> bool:

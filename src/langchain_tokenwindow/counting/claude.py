@@ -12,10 +12,11 @@ from langchain_tokenwindow.counting import scaling
 from langchain_tokenwindow.counting.chat_templates import Template
 from langchain_tokenwindow.counting.content import Call, Item, calls_in, split_content
 from langchain_tokenwindow.counting.offer import Offer
+from langchain_tokenwindow.counting.own_tokenizer import OwnTokenizer
 from langchain_tokenwindow.counting.reasoning import Reasoning
 from langchain_tokenwindow.counting.schemas import Schema, spaced
 from langchain_tokenwindow.counting.template import TemplateCounter, declaration
-from langchain_tokenwindow.counting.tokenizer import Tokenizer, adapt
+from langchain_tokenwindow.counting.tokenizer import Tokenizer
 from langchain_tokenwindow.models import ModelSpec, names
 
 
@@ -140,7 +141,7 @@ def _tool_prompt(claude: names.Claude, name: str, body: Mapping[str, Any]) -> in
 @cache
 def _ctok(version: str) -> Tokenizer | None:
     """The `claude` extra's reconstruction of a vocabulary, or `None` if it is not installed."""
-    return adapt(partial(_count_with_ctok, version)) if find_spec("ctok") else None
+    return OwnTokenizer(partial(_count_with_ctok, version)) if find_spec("ctok") else None
 
 
 def _count_with_ctok(version: str, text: str) -> int:

@@ -8,15 +8,15 @@ from typing import Any, Self
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.counting.body import request_body, settings_key
+from langchain_tokenwindow.counting.body import CLASS_BYTES, request_body, settings_key
 from langchain_tokenwindow.counting.chat_templates import Template
 from langchain_tokenwindow.counting.claude import ClaudeCounter
 from langchain_tokenwindow.counting.gemini import GeminiCounter
 from langchain_tokenwindow.counting.openai import OpenAICounter
+from langchain_tokenwindow.counting.own_tokenizer import OwnTokenizer
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.schemas import compact
 from langchain_tokenwindow.counting.template import TemplateCounter
-from langchain_tokenwindow.counting.tokenizer import adapt
 from langchain_tokenwindow.models import Limits, ModelSpec, catalogue
 from langchain_tokenwindow.models.chains import Bound, bound_model
 from langchain_tokenwindow.models.description import Description, describe, with_name
@@ -24,15 +24,10 @@ from langchain_tokenwindow.models.names import versioned
 from langchain_tokenwindow.models.resolve import identify, model_id, resolve
 from langchain_tokenwindow.models.settings import PROMPT, read_settings
 from langchain_tokenwindow.transcript.messages import as_messages, role
-from langchain_tokenwindow.transcript.turns import last_question
+from langchain_tokenwindow.transcript.turns import has_compaction, last_question, leading_system
 
-_FAMILIES = {
-    "openai": OpenAICounter,
-    "claude": ClaudeCounter,
-    "gemini": GeminiCounter,
-    "template": TemplateCounter,
-}
-_CACHE_BYTES = 16 << 20
+_ESTIMATORS: dict[str, type[TemplateCounter]] = {"claude": ClaudeCounter, "gemini": GeminiCounter}
+_CACHE_BYTES = 32 << 20
 _MESSAGES_ALONE: dict[str, Any] = dict.fromkeys(PROMPT, ())
 
 
@@ -59,7 +54,7 @@ class TokenCounter:
         """The model's settings, once pickling has left the model behind."""
         self._given = self._description
         """The model that the name, the tokenizer and the calibration were given for."""
-        self._tokenizer = None if tokenizer is None else adapt(tokenizer)
+        self._tokenizer = None if tokenizer is None else OwnTokenizer(tokenizer)
         self._template: Template | None = None
         self._deployments: dict[str, str] = {}
         """The model behind each Azure deployment that has replied, by `model_id`."""
@@ -173,7 +168,7 @@ class TokenCounter:
             body = request_body(chosen, responses=spec.client == "openai-responses")
             counter = self._counter(description, spec, body)
             # Parsed JSON takes about ten times the memory of its text.
-            self._counters.put(key, counter, 8_000 + 10 * len(compact(body)))
+            self._counters.put(key, counter, CLASS_BYTES + 10 * len(compact(body)))
         return counter
 
     def for_model(self, model: Any) -> Self:
@@ -253,16 +248,16 @@ class TokenCounter:
     def _counter(
         self, description: Description, spec: ModelSpec, body: Mapping[str, Any]
     ) -> RequestCounter:
-        tokenizer = self._tokenizer
+        tokenizer, template = self._tokenizer, self._template
         if self._is_another(description):
             # A tokenizer that was given with no model of its own is meant for this one.
             tokenizer = None if identify(self._given).base or spec.exact else tokenizer
-        elif self._template:
-            family = _FAMILIES[spec.family]
-            estimator = family if issubclass(family, TemplateCounter) else TemplateCounter
-            return estimator(spec, body, tokenizer, self._template)
-        counter: RequestCounter = _FAMILIES[spec.family](spec, body, tokenizer)
-        return counter
+            template = None
+        if template is None and tokenizer and tokenizer.overheads:
+            template = replace(Template(), **tokenizer.overheads)
+        if template is None and spec.family == "openai":
+            return OpenAICounter(spec, body, tokenizer)
+        return _ESTIMATORS.get(spec.family, TemplateCounter)(spec, body, tokenizer, template)
 
     def __getstate__(self) -> dict[str, Any]:
         # A chat model holds a client and its key, so only what it says of itself is kept.
@@ -289,8 +284,18 @@ def _bound(model: Any) -> Bound | None:
     return bound
 
 
+def _since_compaction(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """What stays in the prompt: the provider drops the history before its own summary."""
+    for at in reversed(range(len(messages))):
+        if type(messages[at].content) is list and has_compaction(messages[at]):
+            return [*messages[: min(at, leading_system(messages))], *messages[at:]]
+    return messages
+
+
 def _total(counter: RequestCounter, messages: Any) -> int:
     messages = as_messages(messages)
+    if counter.spec.family == "claude" or counter.spec.client == "openai-responses":
+        messages = _since_compaction(messages)
     turn = last_question(messages) or 0
     if turn + 1 < len(messages) and role(messages[turn + 1]) == "tool":
         turn = 0  # The question came between a call and its result, which are counted together.

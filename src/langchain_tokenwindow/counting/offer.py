@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
+from langchain_tokenwindow.counting.content import parsed_json
 from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.schemas import Schema, compact
 
@@ -11,6 +12,7 @@ _SERVER_TOOL = 4_500
 _CLIENT_TOOL = 150
 _HIDDEN_CONTEXT = (
     *("previous_response_id", "conversation", "prompt", "web_search_options", "cached_content"),
+    "approximate",  # Set by `request_body` when it could not convert a schema as the client does.
 )
 
 
@@ -33,12 +35,13 @@ class Offer(NamedTuple):
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         """Read a request body. Deferred tools are left out, as they are not in the prompt."""
-        given = (*(body.get("tools") or ()), *(body.get("functions") or ()))
+        bedrock = (body.get("toolConfig") or {}).get("tools")
+        given = (*(body.get("tools") or bedrock or ()), *(body.get("functions") or ()))
         tools = [tool for tool in given if not _is_deferred(tool) and "cachePoint" not in tool]
         thinking = body.get("thinking")
         return cls(
             functions=[_function(tool) for tool in tools if _is_function(tool)],
-            other_tools=[tool for tool in tools if not _is_function(tool)],
+            other_tools=[_loaded_part(tool) for tool in tools if not _is_function(tool)],
             choice=body.get("tool_choice") or body.get("function_call"),
             schema=_response_schema(body),
             thinks=isinstance(thinking, Mapping) and thinking.get("type") != "disabled",
@@ -65,11 +68,24 @@ def _is_function(tool: Schema) -> bool:
 
 
 def _function(tool: Schema) -> Schema:
-    function: Schema = tool.get("function", tool)
-    return {key: value for key, value in function.items() if key != "cache_control"}
+    if spec := tool.get("toolSpec"):  # Bedrock's form.
+        names = {key: spec[key] for key in ("name", "description") if key in spec}
+        return {**names, "parameters": spec.get("inputSchema", {}).get("json", {})}
+    return _loaded_part(tool.get("function", tool))
+
+
+def _loaded_part(tool: Schema) -> Schema:
+    """A tool without its cache mark, and a namespace without its deferred tools."""
+    loaded = {key: value for key, value in tool.items() if key != "cache_control"}
+    if tool.get("type") == "namespace":
+        loaded["tools"] = [inner for inner in tool.get("tools", ()) if not _is_deferred(inner)]
+    return loaded
 
 
 def _response_schema(body: Mapping[str, Any]) -> Schema | None:
+    output = body.get("output_config") or body.get("outputConfig") or {}
+    if bedrock := output.get("textFormat", {}).get("structure", {}).get("jsonSchema"):
+        return {**bedrock, "schema": parsed_json(str(bedrock.get("schema")))}
     holders = (body.get("text"), body.get("output_config"))
     nested = next((h["format"] for h in holders if isinstance(h, Mapping) and "format" in h), None)
     spec = body.get("response_format") or body.get("output_format") or nested

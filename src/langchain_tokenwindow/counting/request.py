@@ -74,6 +74,8 @@ class RequestCounter(ABC):
         self.has_tools: bool = bool(body.get("tools") or body.get("functions"))
         self.server_side_history: bool = any(map(body.get, _SERVER_HISTORY))
         """Whether the provider holds the history, so that the request does not show it."""
+        self.settings_digest: str = _digest(body)
+        """A hash of the tools, the schema and the instructions, the same in every process."""
 
     @abstractmethod
     def _overhead(self, system: str | None) -> int:
@@ -110,14 +112,6 @@ class RequestCounter(ABC):
         thinks = isinstance(thinking, Mapping) and thinking.get("type") != "disabled"
         return thinks or effort not in (None, "none")
 
-    @cached_property
-    def settings_digest(self) -> str:
-        """A hash of the tools, the schema and the instructions, the same in every process."""
-        offer = Offer.of(self.body)
-        instructions = split_content(self.body.get("instructions") or self.body.get("system"))[0]
-        prompt = compact([offer.functions, offer.other_tools, offer.schema, instructions])
-        return hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
-
     def overhead(self, first: BaseMessage | None) -> int:
         """All but the messages. It takes the first, as tools can merge into a system message."""
         leads = first is not None and role(first) == "system"
@@ -131,7 +125,9 @@ class RequestCounter(ABC):
         """The whole of a request whose messages are already in the API's own form."""
         leads = items and items[0].get("role") in ("system", "developer")
         system = items[0].get("content") if leads else None
-        return self._overhead_after(system) + self._count_items(items)
+        last = max((at for at, item in enumerate(items) if _compacts(item)), default=0)
+        kept = [*items[:1], *items[last:]] if leads and last else items[last:]
+        return self._overhead_after(system) + self._count_items(kept)
 
     def at_least(self, messages: Sequence[BaseMessage]) -> int:
         """A lower bound on `sum(messages(messages))` that tokenises nothing."""
@@ -212,6 +208,23 @@ class RequestCounter(ABC):
             instructions = split_content(given)[0]
             return self._overhead(instructions) + self._user + self.text(instructions)
         return self._overhead(None if system is None else split_content(system)[0])
+
+
+def _compacts(item: Item) -> bool:
+    """Whether an item holds a provider's summary, which replaces all before it in the prompt."""
+    blocks = (item, *split_content(item.get("content"))[1])
+    return any(
+        block.get("type") == "compaction"
+        and (block.get("content") or block.get("encrypted_content"))
+        for block in blocks
+    )
+
+
+def _digest(body: Mapping[str, Any]) -> str:
+    offer = Offer.of(body)
+    instructions = split_content(body.get("instructions") or body.get("system"))[0]
+    prompt = compact([offer.functions, offer.other_tools, offer.schema, instructions])
+    return hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
 
 
 def _fingerprint(blocks: Any) -> Hashable:

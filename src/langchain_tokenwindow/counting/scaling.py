@@ -2,7 +2,7 @@
 
 import math
 import re
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from langchain_tokenwindow.counting.tokenizer import Tokenizer, named
@@ -45,14 +45,18 @@ UNKNOWN = Scaling(1.05, 0.7, 0.4, 0.1, 0.8, 0.2, 0.2)
 """Between the others, and nearer to the dear ones."""
 
 
-@cache
 def scaled(scaling: Scaling) -> Tokenizer:
     """Return the tokenizer that all counters share for a scaling."""
-    return Tokenizer(partial(_estimate, scaling), exact=False)
+    return _scaled(scaling, named("o200k_base"))
 
 
-def _estimate(scaling: Scaling, text: str) -> int:
-    tokens = scaling.scale * named("o200k_base").count(text) + scaling.newline * text.count("\n")
+@lru_cache(maxsize=32)
+def _scaled(scaling: Scaling, base: Tokenizer) -> Tokenizer:
+    return Tokenizer(partial(_estimate, scaling, base), exact=False, floor=0.5, base=base)
+
+
+def _estimate(scaling: Scaling, base: Tokenizer, text: str) -> int:
+    tokens = scaling.scale * base.count(text) + scaling.newline * text.count("\n")
     kinds = [(scaling.digit, _DIGIT), (scaling.capital, _CAPITAL)]
     if not text.isascii():
         kinds += (scaling.accented, _ACCENTED), (scaling.han, _HAN)

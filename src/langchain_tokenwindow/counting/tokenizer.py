@@ -2,12 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 from langchain_tokenwindow.counting import vocabulary
-from langchain_tokenwindow.counting.memo import Memo
+from langchain_tokenwindow.counting.memo import Memo, counts_size
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
 
 _PIECE = 32_768
 # Places where both vocabularies always start a new token.
@@ -15,71 +18,92 @@ _BOUNDARY = re.compile(r'(?<=[^\W_])[ \n,.;:"。、，]|(?<=[A-Za-z])[0-9]')
 _WORDS = re.compile(r" ?[A-Z]?[a-z]{1,3}")
 _COMMON = re.compile("[\u0400-\u04ff\u3040-\u30ff\u4e00-\u9fff\uac00-\ud7af]")
 
+_LONGEST_TOKEN = 128
+_SCANNED = 4 << 20
+_LETTER_OR_SPACE = bytes(
+    ord("a" if byte.isalpha() else " " if byte.isspace() else "?")
+    for byte in (bytes([value]) for value in range(256))
+)
+
 
 class Tokenizer:
-    """A counting function behind a cache."""
+    """A counting function behind a cache.
 
-    def __init__(self, measure: Callable[[str], int], *, exact: bool = True) -> None:
-        self._measure = measure
+    Args:
+        measure: Counts a text.
+        exact: Whether that is the model's own count.
+        floor: A share of OpenAI's count that `measure` never falls below, for `at_least`.
+        base: The tokenizer that `measure` works from, if any. This one is outdated when it is.
+    """
+
+    def __init__(
+        self,
+        measure: Callable[[str], int],
+        *,
+        exact: bool = True,
+        floor: float = 0.0,
+        base: "Tokenizer | None" = None,
+    ) -> None:
+        self._measure, self._floor, self._base = measure, floor, base
         self.exact = exact
-        self.texts: Memo[int] = Memo(24 << 20, entry_bytes=120)
+        self.texts: Memo[int] = Memo(24 << 20)
         """Counts by `hash(text) + len(text)`; texts with the same bytes in memory share a hash."""
-        self.rounds: Memo[tuple[int, ...]] = Memo(16 << 20, entry_bytes=200)
-        """The costs of messages that are more than plain text."""
+        self.rounds: Memo[tuple[int, ...]] = Memo(16 << 20, counts_size)
+        """The counts of messages that are more than plain text."""
 
     def count(self, text: str) -> int:
+        """The tokens in a text."""
         key = hash(text) + len(text)
         tokens = self.texts.get(key)
         return self.texts.put(key, self._measure(text)) if tokens is None else tokens
 
     def at_least(self, text: str) -> int:
-        """A lower bound on `count` from the length alone."""
-        return len(text) // 128
+        """A lower bound on `count`, from the length and from the words in the first 4 MB.
+
+        No token spans two words. White space is left out, as JSON may be billed without it.
+        """
+        shape = text[:_SCANNED].encode("ascii", "replace").translate(_LETTER_OR_SPACE)
+        by_length = (len(text) - shape.count(b" ")) // _LONGEST_TOKEN
+        return int(self._floor * max(by_length, shape.count(b" a")))
 
     def outdated(self) -> bool:
-        """Whether this stood in for a vocabulary that has since been loaded."""
-        return False
+        """Whether this makes do without a vocabulary that can now be loaded."""
+        return self._base is not None and self._base.outdated()
 
 
-@cache
+class _WithoutVocabulary(Tokenizer):
+    """A high estimate with a cache of its own, so that no count of it outlives the outage."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(_by_bytes, exact=False, floor=1.0)
+        self._name = name
+
+    def outdated(self) -> bool:
+        return vocabulary.load(self._name) is not None
+
+
 def named(name: str, scale: float = 1.0) -> Tokenizer:
     """The tokenizer that all counters share for one of tiktoken's encodings, times `scale`."""
-    if scale != 1:
-        base = named(name)
-        return Tokenizer(lambda text: math.ceil(base.count(text) * scale), exact=False)
-    encoding = vocabulary.load(name)
-    if encoding is None:
-        return Tokenizer(_by_bytes, exact=False)
-    return adapt(encoding)
+    return _shared(name, vocabulary.load(name), scale)
 
 
-def adapt(tokenizer: Any) -> Tokenizer:
-    """Wrap a Hugging Face or tiktoken tokenizer, or a function from text to tokens or a count."""
-    if hasattr(tokenizer, "encode_ordinary"):
-        return Tokenizer(partial(_by_tiktoken, tokenizer.encode_ordinary))
-    if hasattr(tokenizer, "add_special_tokens"):
-        encode = partial(tokenizer.encode, add_special_tokens=False)
-    else:
-        encode = getattr(tokenizer, "encode", tokenizer)
-    if isinstance(tokenizer, str) or not callable(encode):
-        raise TypeError(
-            "tokenizer= takes an object with an encode method, or a function from text to its "
-            f"tokens or their number; got {tokenizer!r}."
-        )
-
-    def measure(text: str) -> int:
-        # Tokenizers written in Rust refuse lone surrogates.
-        tokens = encode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        tokens = tokens["input_ids"] if isinstance(tokens, Mapping) else tokens
-        return len(tokens) if hasattr(tokens, "__len__") else int(tokens)
-
-    return Tokenizer(measure)
+@lru_cache(maxsize=16)
+def _shared(name: str, encoding: "Encoding | None", scale: float) -> Tokenizer:
+    if scale == 1:
+        if encoding is None:
+            return _WithoutVocabulary(name)
+        return Tokenizer(partial(by_tiktoken, encoding), floor=1.0)
+    base = named(name)
+    return Tokenizer(
+        lambda text: math.ceil(base.count(text) * scale), exact=False, floor=scale, base=base
+    )
 
 
-def _by_tiktoken(encode: Callable[[str], list[int]], text: str) -> int:
+def by_tiktoken(encoding: "Encoding", text: str) -> int:
+    """The tokens of a text of any length, in which nothing is taken for a special token."""
     if len(text) <= 2 * _PIECE:
-        return len(encode(text))
-    return sum(len(encode(piece)) for piece in _pieces(text))
+        return len(encoding.encode_ordinary(text))
+    return sum(len(encoding.encode_ordinary(piece)) for piece in _pieces(text))
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -50,24 +50,32 @@ _ROWS = {
     "gpt-4.1 gpt-4.1-mini gpt-4.1-nano": Row("gpt-4o", _1M),
     "o1 o1-pro o3 o3-mini o3-pro": Row("o3", _200K, "medium"),
     "o1-preview": Row("o1-preview", Limits(128_000, None, 32_768), "medium", exact=False),
-    "o1-mini": Row("o1-preview", Limits(128_000, None, 65_536), "medium", exact=False),
+    "o1-mini": Row("o1-mini", Limits(128_000, None, 65_536), "medium", exact=False),
     "o4-mini codex-mini": Row("o4", _200K, "medium"),
     "computer-use": Row("o3", Limits(8_192, None, 1_024), "medium", exact=False),
     "gpt-5 gpt-5-pro gpt-5-mini gpt-5-nano": Row("gpt-5", _400K, "medium"),
     "gpt-5-chat": Row("gpt-5", _128K),
-    "gpt-5.1 gpt-5.2 gpt-5.4-mini gpt-5.4-nano": Row("gpt-5", _400K, "none"),
+    "gpt-5.1 gpt-5.2": Row("gpt-5", _400K, "none"),
     "gpt-5.1-codex gpt-5.1-codex-mini": Row("gpt-5", _400K, "medium"),
     "gpt-5.2-pro gpt-5.2-codex gpt-5.3-codex": Row("gpt-5", _400K, "medium"),
     "gpt-5.1-chat gpt-5.2-chat gpt-5.3-chat": Row("gpt-5", _CHAT, "medium"),
     "gpt-5.4": Row("gpt-5.4", _1050K, "none"),
+    "gpt-5.4-mini gpt-5.4-nano": Row("gpt-5.4", _400K, "none"),
     "gpt-5.4-pro": Row("gpt-5.4", _1050K, "medium"),
     "gpt-5.5 gpt-5.5-pro": Row("gpt-5", _1050K, "medium"),
-    "gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna": Row("gpt-5", _1050K, "medium"),
+    "gpt-5.6 gpt-5.6-sol gpt-5.6-terra gpt-5.6-luna": Row("gpt-5.6", _1050K, "medium"),
+    "gpt-5.6-cyber": Row("gpt-5.6", _400K, "medium"),
 }
 OPENAI = {name: row for names, row in _ROWS.items() for name in names.split()}
 NEWEST = OPENAI["gpt-5.6"]
 """The row for an OpenAI model that is newer than this table."""
 
+# Where genai-prices gives a model the window of its sibling, or has none.
+_WINDOWS = {
+    r"gemini-2\.5-flash-image": 32_768,
+    r"gemini-3-pro-image": 65_536,
+    r"gemini-3\.1-flash-image": 131_072,
+}
 _AZURE_LIMITS = {_1M: Limits(300_000, None, 32_768)}
 _VERSION = re.compile(
     r"(-(\d{4}-\d\d-\d\d|\d{4}|preview|latest|vision|codex|max|audio))*([:.].*)?", re.DOTALL
@@ -100,11 +108,17 @@ def find(name: str | None, azure: bool = False) -> Entry:
         return Entry(bare, "openai", base, limits, row.exact and familiar)
     listed, window = _look_up(name.strip().lower(), bare)
     if _OPENAI_STYLE.match(bare):
-        # genai-prices has only the window, of which these models keep a part for output.
-        limits = next((x for x in (_400K, _1050K) if x.window == window), Limits(window))
-        return Entry(bare, "openai", listed or bare, limits)
+        return Entry(bare, "openai", listed or bare, openai_limits(window))
+    window = next((most for words, most in _WINDOWS.items() if re.match(words, bare)), window)
     family: Family = "claude" if "claude" in bare else "gemini" if "gemini" in bare else "template"
     return Entry(name.strip(), family, listed, Limits(window))
+
+
+def openai_limits(window: int | None) -> Limits:
+    """The limits that go with a window. OpenAI's newer models keep a part of it for output."""
+    if window and 1_000_000 <= window <= 1_050_000:
+        return _1050K._replace(window=window)
+    return _400K if window == _400K.window else Limits(window)
 
 
 def _look_up(name: str, bare: str) -> tuple[str | None, int | None]:

@@ -32,7 +32,7 @@ def resolve(
     entry = catalogue.find(really, description.azure) if really else identify(description)
     name = names.normalise(entry.name or "")
     client = _client(description, entry, name)
-    exact = entry.exact and client != "ollama"
+    exact = entry.exact and client in ("openai", "other")
     if client == "openai":
         try:
             client = "openai-responses" if _uses_responses(description.name, settings) else client
@@ -108,6 +108,8 @@ def _limits(entry: Entry, profile: Limits) -> Limits:
     if not most:
         return limits
     output_cap = limits.output_cap or profile.output_cap
+    if limits.window is None and entry.family == "openai":
+        return catalogue.openai_limits(most)._replace(output_cap=output_cap)
     if limits.window is None or (entry.family != "openai" and most > limits.window):
         return Limits(most, None, output_cap)
     lower = most < (limits.input_cap or limits.window)
@@ -128,13 +130,13 @@ def _ollama_limits(description: Description, settings: Mapping[str, Any]) -> Lim
 
 
 def _request_limits(family: Family, client: Client, limits: Limits) -> tuple[int | None, ...]:
-    """The most pictures and bytes that a request may hold."""
+    """The most pictures and bytes in a request. A host with lower limits says so by refusing."""
     if client == "bedrock":
-        return 20, 20 * _MB
+        return 100 if family == "claude" else None, 20 * _MB
     if family == "claude":
         return 600 if (limits.window or 0) > 200_000 else 100, 32 * _MB
     if family == "gemini":
-        return 3_000, 100 * _MB
+        return 3_600, 100 * _MB
     if family == "openai":
         return 1_500, 50 * _MB
     return 8 if client == "mistral" else None, None

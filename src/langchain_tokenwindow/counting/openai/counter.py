@@ -6,17 +6,20 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow import _compat
-from langchain_tokenwindow.counting.content import Item, generic_item
+from langchain_tokenwindow.counting.content import Item, generic_item, reasoning_tokens
 from langchain_tokenwindow.counting.guess import Guess
 from langchain_tokenwindow.counting.images import vision_for
 from langchain_tokenwindow.counting.openai.items import ItemCounter
 from langchain_tokenwindow.counting.openai.overhead import Overhead
+from langchain_tokenwindow.counting.openai.reasoning import count_reasoning, keeps_earlier
 from langchain_tokenwindow.counting.openai.replies import count_reply
 from langchain_tokenwindow.counting.openai.rules import GENERATIONS
 from langchain_tokenwindow.counting.request import NO_REFUSAL, RequestCounter
 from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.tokenizer import Tokenizer, named
 from langchain_tokenwindow.models import ModelSpec, catalogue
+
+_GATEWAY_REASONING = ("reasoning_content", "reasoning_details")
 
 
 class OpenAICounter(RequestCounter):
@@ -33,7 +36,11 @@ class OpenAICounter(RequestCounter):
         self._offered = offered = Overhead(body, rules, tokenizer, responses)
         assistant = rules.message + rules.assistant + (0 if responses else offered.label)
         image = rules.image_with_tools if offered.has_tools else 0
-        self._items = ItemCounter(rules, tokenizer, vision_for(spec), responses, assistant, image)
+        stores = body.get("store") is not False
+        self._items = ItemCounter(
+            rules, tokenizer, vision_for(spec), responses, assistant, image, stores
+        )
+        self._keeps_reasoning = keeps_earlier(body, generation.keeps_reasoning)
         # Azure bills the token that ends a reply. No model before gpt-4o was seen to pay it.
         self._bills_end = spec.azure and generation.encoding == "o200k_base"
         super().__init__(
@@ -43,7 +50,7 @@ class OpenAICounter(RequestCounter):
             user=rules.message,
             assistant=assistant,
             exact=spec.exact and offered.exact,
-            rules=(image, body.get("store")),
+            rules=(image, stores, self._keeps_reasoning),
         )
 
     @property
@@ -59,7 +66,11 @@ class OpenAICounter(RequestCounter):
         return self._offered.tokens(system)
 
     def _count_items(self, items: Sequence[Item]) -> int:
-        return sum(self._items.count(items, {}))
+        turn = max((at for at, item in enumerate(items) if item.get("role") == "user"), default=0)
+        billed = items if self._keeps_reasoning else items[turn:]
+        reasoning = count_reasoning([item for item in billed if _is_reasoning(item)])
+        others = [item for item in items if not _is_reasoning(item)]
+        return reasoning + sum(self._items.count(others, {}))
 
     def _count_round(
         self, messages: Sequence[BaseMessage], names: dict[Any, str], earlier: bool
@@ -71,8 +82,23 @@ class OpenAICounter(RequestCounter):
         except (_compat.UpstreamError, ValueError, KeyError, Warning):
             # It is for the model to refuse what it cannot send. The count becomes an estimate.
             converted, base = [[generic_item(message)] for message in messages], Guess(0)
-        counts = iter(self._items.count([item for items in converted for item in items], names))
-        return [sum((next(counts) for _ in items), base) for items in converted]
+        shown = [[item for item in items if not _is_reasoning(item)] for items in converted]
+        each = iter(self._items.count([item for items in shown for item in items], names))
+        counts = [sum((next(each) for _ in items), base) for items in shown]
+        if self._keeps_reasoning or not earlier:
+            counts[0] += self._count_reasoning(messages[0], converted[0])
+        return counts
+
+    def _count_reasoning(self, message: BaseMessage, items: Sequence[Item]) -> int:
+        reasoning = [item for item in items if _is_reasoning(item)]
+        extra = message.additional_kwargs
+        # `ChatOpenAI` drops these, but a gateway's own client, such as OpenRouter's, sends them.
+        if self.spec.client == "other" and any(map(extra.get, _GATEWAY_REASONING)):
+            reasoning.append({})
+        if not reasoning:
+            return 0
+        output = (getattr(message, "usage_metadata", None) or {}).get("output_tokens", 0)
+        return count_reasoning(reasoning, reasoning_tokens(message), output - self.reply(message))
 
     def _wire_items(self, message: BaseMessage) -> Sequence[Item]:
         if self._items.responses:
@@ -97,5 +123,9 @@ class OpenAICounter(RequestCounter):
             return said + items.call(name, arguments), items.result(name, results[0])
         if len(calls) > 1 and items.rules.batch_result is not None:
             batch = items.batch((call["name"], call["args"]) for call in calls)
-            return said + batch + items.rules.batch_call, *items.batch_results(results)
+            return said + batch + (items.rules.batch_call or 0), *items.batch_results(results)
         return ()
+
+
+def _is_reasoning(item: Item) -> bool:
+    return item.get("type") == "reasoning"

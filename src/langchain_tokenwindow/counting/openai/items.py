@@ -1,4 +1,4 @@
-"""The cost of messages as they go on the wire, for Chat Completions and for Responses."""
+"""The tokens of messages as they go on the wire, for Chat Completions and for Responses."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,10 @@ from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 
 
+def _is_call(item: Item) -> bool:
+    return item.get("type") == "function_call"
+
+
 @dataclass(frozen=True)
 class ItemCounter:
     """Counts wire messages for one model on one API."""
@@ -32,43 +36,48 @@ class ItemCounter:
     """The overhead of an assistant's text message, which a response schema raises."""
     image: int
     """Extra for each picture."""
+    stores: bool
+    """Whether the server keeps items, so that it can look a call up by its id."""
 
     def count(self, items: Sequence[Item], names: dict[Any, str]) -> list[int]:
-        """One cost for each item. `names` gathers the function of each call, by its id."""
-        costs: list[int] = []
-        while (at := len(costs)) < len(items):
+        """One count for each item. `names` gathers the function of each call, by its id."""
+        counts: list[int] = []
+        while (at := len(counts)) < len(items):
             item = items[at]
             if is_result(item):
-                costs.append(self._result(item, names))
+                counts.append(self._result(item, names))
                 continue
             calls = calls_in(item)
             for call in calls:
                 names[call.id] = call.name
             if len(calls) > 1 and self.rules.batch_result is not None:
                 following = (items[index] for index in range(at + 1, len(items)))
-                batch = self.batch(call.parsed() for call in calls) + self.rules.batch_call
-                costs.append(self._message(item, calls) + batch)
-                costs += self._batch_results(takewhile(is_result, following))
+                batch = self.batch(call.parsed() for call in calls) + (self.rules.batch_call or 0)
+                counts.append(self._message(item, calls) + batch)
+                counts += self._batch_results(takewhile(is_result, following))
             elif item.get("type") == "function_call":
-                beside = items[max(at - 1, 0) : at + 2]
-                lone = sum(other.get("type") == "function_call" for other in beside) == 1
-                stored = self.rules.stored_call if calls[0].stored else 0
-                costs.append(self._call(calls[0]) + (stored if lone else self.rules.parallel_call))
+                run = takewhile(_is_call, (items[index] for index in range(at, len(items))))
+                calls = [call for other in run for call in calls_in(other)]
+                names.update((call.id, call.name) for call in calls)
+                counts += self._call_items(calls)
             elif "role" in item:
-                costs.append(self._message(item, calls) + sum(map(self._call, calls)))
+                counts.append(self._message(item, calls) + sum(map(self._call, calls)))
             else:
-                costs.append(self._media([item]))
-        return costs
+                counts.append(self._media([item]))
+        return counts
 
     def call(self, name: str, arguments: str) -> int:
+        """One tool call."""
         return self.recipient(name) + self.tokenizer.count(arguments) + self.rules.call
 
     def result(self, name: str, text: str) -> int:
+        """One result of the function `name`."""
         count = self.tokenizer.count
         author = count(f"functions.{name}") - 1 if self.responses else count(name)
         return author + count(text) + self.rules.result
 
     def recipient(self, name: str) -> int:
+        """The header that addresses a call to a function."""
         return self.tokenizer.count(f" to=functions.{name}")
 
     def batch(self, calls: Iterable[tuple[str, Any]]) -> int:
@@ -95,12 +104,24 @@ class ItemCounter:
         if calls and not text and not blocks:
             return 0
         count = self.tokenizer.count
-        cost = self.assistant if item["role"] == "assistant" else self.rules.message
+        tokens = self.assistant if item["role"] == "assistant" else self.rules.message
         if name := item.get("name"):
-            cost += count(name) - 1 if self.rules.name_replaces_role else count(f":{name}")
+            tokens += count(name) - 1 if self.rules.name_replaces_role else count(f":{name}")
+        if not text and any(map(is_image, blocks)):
+            tokens += self.rules.picture_alone
         if item.get("audio"):
             blocks.append({"type": "audio"})
-        return cost + count(text) + self._media(blocks)
+        return tokens + count(text) + self._media(blocks)
+
+    def _call_items(self, calls: Sequence[Call]) -> list[int]:
+        """Calls that follow one another on the Responses API, where each is an item."""
+        if len(calls) == 1:
+            stored = self.rules.stored_call if calls[0].stored and self.stores else 0
+            return [self._call(calls[0]) + stored]
+        if self.rules.batch_call is None:
+            return [self._call(call) for call in calls]
+        batch = self.batch(call.parsed() for call in calls) + self.rules.batch_call
+        return [batch] + [0] * (len(calls) - 1)
 
     def _call(self, call: Call) -> int:
         if not self.responses and (parsed := parsed_json(call.arguments)) is not call.arguments:

@@ -1,4 +1,4 @@
-"""The cost of everything in a request but its messages."""
+"""The tokens of everything in a request but its messages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,16 +56,16 @@ class Overhead:
     def tokens(self, system: str | None) -> int:
         """The tokens, given the text of the request's leading system message if it has one."""
         rules = self._rules
-        cost = self._fixed
+        tokens = self._fixed
         if not self._joins or rules.preamble == "apart":
-            return cost
+            return tokens
         if system is None:
-            return cost + (rules.message if rules.preamble == "merged" else 0)
+            return tokens + (rules.message if rules.preamble == "merged" else 0)
         # The blank line may merge with the end of the text, and only with the end.
         end = system[-256:]
         if rules.preamble == "beside":
-            return cost + self._count(f"{end.rstrip()}\n\n") - self._count(end) - 1
-        return cost + self._count(f"{end}\n\n") - self._count(end)
+            return tokens + self._count(f"{end.rstrip()}\n\n") - self._count(end) - 1
+        return tokens + self._count(f"{end}\n\n") - self._count(end)
 
 
 def _forced(choice: Any, functions: list[Mapping[str, Any]], responses: bool) -> str | None:

@@ -17,33 +17,33 @@ def count_reply(
     text, blocks = split_content(message.content)
     text += message.additional_kwargs.get("refusal") or ""
     calls = reply_calls(message)
-    cost = count(text) + sum(count(str(block.get("thinking", ""))) for block in blocks)
+    tokens = count(text) + sum(count(str(block.get("thinking", ""))) for block in blocks)
     metadata = message.response_metadata
     if metadata.get("finish_reason") == "length" or metadata.get("status") == "incomplete":
-        return cost + sum(count(call.arguments) for call in calls)
+        return tokens + sum(count(call.arguments) for call in calls)
 
     harmony = rules.dialect == "harmony"
     if items.responses:
         reasoned = "reasoning" in message.additional_kwargs or any(
             block.get("type") == "reasoning" for block in blocks
         )
-    cost += rules.reply_reasoning if reasoned else 0
+    tokens += rules.reply_reasoning if reasoned else 0
     # Azure bills the token that ends the message, as the Responses API does everywhere.
-    cost += azure and not items.responses
+    tokens += azure and not items.responses
     if not calls:
         labelled = offered.label if harmony or offered.has_tools else 0
         return (
-            cost + rules.reply_text + labelled + (rules.reply_offered if offered.has_tools else 0)
+            tokens + rules.reply_text + labelled + (rules.reply_offered if offered.has_tools else 0)
         )
     if text:
-        cost += rules.message + rules.assistant
+        tokens += rules.message + rules.assistant
     first = calls[0]
     if len(calls) == 1 and offered.forced and rules.named_choice is not None:
-        return cost + count(first.arguments) + rules.reply_text
+        return tokens + count(first.arguments) + rules.reply_text
     unwraps = not items.responses and rules.dialect in ("namespace", "harmony")
     if len(calls) > 1 or (unwraps and _spaced(first)):
-        return cost + items.batch(call.parsed() for call in calls) + rules.reply_batch
-    return cost + items.recipient(first.name) + count(first.arguments) + rules.reply_call
+        return tokens + items.batch(call.parsed() for call in calls) + rules.reply_batch
+    return tokens + items.recipient(first.name) + count(first.arguments) + rules.reply_call
 
 
 def _spaced(call: Call) -> bool:

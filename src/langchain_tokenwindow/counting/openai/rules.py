@@ -29,14 +29,15 @@ class Rules:
     required_choice: int = 0
     schema: int = 0
     image_with_tools: int = 0
+    picture_alone: int = 0
+    """Extra for a message that holds a picture and no text."""
 
     call: int = 4
     result: int = 6
     stored_call: int = 0
     """Extra for a lone call that carries the id under which the server stored it."""
-    parallel_call: int = 0
-    """Extra for each of several calls that are billed one by one."""
-    batch_call: int = 10
+    batch_call: int | None = 10
+    """For the wrapper around parallel calls; `None` where they are billed one by one."""
     batch_result: int | None = None
     """For the results of parallel calls; `None` where they are not billed as one."""
 
@@ -53,6 +54,8 @@ class Generation(NamedTuple):
     chat: Rules
     responses: Rules
     encoding: str = "o200k_base"
+    keeps_reasoning: bool = False
+    """Whether the reasoning of earlier turns goes back into the prompt, unless a call says not."""
     scale: float = 1.0
     """Billed tokens for each one that the rules explain."""
 
@@ -70,6 +73,8 @@ GPT4 = Generation(
         named_choice=4,
         schema=1,
         result=4,
+        batch_call=None,
+        picture_alone=1,
         stored_call=3,
         reply_text=1,
         reply_call=5,
@@ -87,8 +92,11 @@ O_SERIES = Generation(
     replace(GPT4.chat, priming=2, tools=0, reply_text=10, reply_call=14, reply_batch=20),
     replace(GPT4.responses, priming=2, tools=0, reply_text=6, reply_call=10, reply_batch=16),
 )
-O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)._replace(scale=1.1)
-O4 = Generation(replace(O_SERIES.chat, call=10), replace(O_SERIES.responses, call=8, stored_call=0))
+O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)
+O4 = Generation(
+    replace(O_SERIES.chat, call=10),
+    replace(O_SERIES.responses, call=8, stored_call=0),
+)
 
 _HARMONY = Rules(assistant=2, priming=2, dialect="harmony", call=7)
 GPT5 = Generation(
@@ -112,23 +120,27 @@ GPT5 = Generation(
         serial_tools=78,
         stored_call=3,
         result=7,
+        batch_call=None,
+        picture_alone=1,
         reply_text=4,
         reply_call=8,
         reply_batch=14,
         reply_reasoning=2,
     ),
 )
-GPT5_4 = GPT5._replace(responses=replace(GPT5.responses, call=10, stored_call=0, parallel_call=5))
+GPT5_4 = GPT5._replace(responses=replace(GPT5.responses, call=10, stored_call=0, batch_call=16))
 
 GENERATIONS = {
     "march-2023": MARCH_2023,
     "june-2023": JUNE_2023,
     "gpt-4-turbo": GPT4_TURBO,
     "gpt-4o": GPT4,
-    "o1-preview": O1_PREVIEW,
+    "o1-preview": O1_PREVIEW._replace(scale=1.1),
+    "o1-mini": O1_PREVIEW,
     "o3": O_SERIES,
     "o4": O4,
     "gpt-5": GPT5,
     "gpt-5.4": GPT5_4,
+    "gpt-5.6": GPT5_4._replace(keeps_reasoning=True),
 }
 """By the names that the catalogue's rows use."""
