@@ -46,6 +46,13 @@ def conversations(provider):
     return runs
 
 
+def other_claude_calls():
+    """Claude's calls from the repositories that are not in `providers/`. No rule used them."""
+    fitted = {row["source"] for provider in PROVIDERS for row in recorded(provider)}
+    others = (row for row in rows("usage/anthropic.jsonl.xz") if row["source"] not in fitted)
+    return [_as_langchain({**row, "api": "messages", "host": "anthropic"}) for row in others]
+
+
 def _continues(call, last):
     same = all(call.row[key] == last.row[key] for key in ("recording", "model"))
     if not same or len(call.messages) <= len(last.messages):
