@@ -93,6 +93,13 @@ def test_a_server_that_keeps_cutting_the_prompt_never_lowers_the_count():
     assert anchor.expected(7_000) > 6_900
 
 
+def test_a_low_first_bill_is_believed_only_if_new_text_is_cheap_too():
+    assert after((7_000, 4_096)).expected(7_200) == 7_200
+    assert after((7_000, 4_096), (7_200, 4_096)).expected(7_200) == 7_200  # A cut prompt.
+    assert after((7_000, 4_096), (7_200, 4_296)).expected(7_200) == 7_200  # A cache left out.
+    assert after((7_000, 4_200), (7_200, 4_320)).expected(7_200) == 4_320
+
+
 def test_a_second_high_bill_is_believed():
     assert after((3_200, 9_000), (3_300, 9_100), anchor=STEADY).expected(3_300) == 9_100
 
@@ -127,6 +134,7 @@ def test_any_receipt_gives_a_bounded_and_monotone_correction():
 
     for _ in range(3_000):
         carried = {key: value() for key in STEADY.carry()} | {"rate": rng.choice(junk)}
+        carried["set_aside"] = rng.choice([[value(), value()], value()])
         receipt = {"counted": value(), "billed": value(), "doubt": value()}
         receipt["anchor"] = rng.choice([carried, carried, value()])
         output = rng.randrange(300)

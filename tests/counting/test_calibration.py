@@ -48,6 +48,17 @@ def test_without_it_the_ratio_is_measured():
     assert TokenCounter(model).count(text) < bill <= counter.count(text) < 2 * bill
 
 
+def test_calibration_keeps_a_familys_rules_and_changes_no_other_counter():
+    class Claude(Templated):
+        model: str = "claude-sonnet-4-5"
+
+    before = TokenCounter(Claude()).count("Where?")
+    counter, plain = calibrate(Claude(), tokenizer=list), TokenCounter(Claude(), tokenizer=list)
+    assert counter.count("Where?") == 37
+    assert counter.count("", tools=[weather]) - 31 == plain.count("", tools=[weather]) - 7
+    assert TokenCounter(Claude()).count("Where?") == before
+
+
 def test_calibration_names_a_deployment_and_finds_a_hidden_prompt(server):
     server.model = "gpt-4o"
     assert calibrate(server.azure().bind_tools([weather])).model_name == "gpt-4o"

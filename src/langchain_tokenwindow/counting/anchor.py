@@ -38,7 +38,8 @@ class Anchor:
         billed: That request's bill.
         rate: Billed tokens for each further token that is counted.
         evidence: How many counted tokens the rate was measured on.
-        surprised: Whether the last bill was set aside as too high. A second in a row is believed.
+        set_aside: The count and the bill of the last call, if it was too far from what was
+            expected to be believed alone. The next bill can bear it out.
         unchecked: Counted tokens that were sent after `counted`, with no bill that was believed.
         reply: The last reply's offline count and its reported size, if that can stand for it.
     """
@@ -47,7 +48,7 @@ class Anchor:
     billed: int = 0
     rate: float = 1.0
     evidence: int = 0
-    surprised: bool = False
+    set_aside: tuple[int, int] | None = None
     unchecked: int = 0
     reply: tuple[int, int] = (0, 0)
 
@@ -74,10 +75,12 @@ class Anchor:
         # A file that cost less than its guess says nothing about text. The guess stays priced in,
         # or the saving would still be deducted after a cut had removed the file.
         billed = max(billed, min(billed + guessed, carried.expected(counted)))
-        if not _possible(counted, billed) or carried._too_low(counted, billed):
+        if not _possible(counted, billed):
             return unchanged
-        if carried._too_high(counted, billed) and not (guessed or carried.surprised):
-            return replace(unchanged, surprised=True)
+        repeated = carried.set_aside and carried._too_high(*carried.set_aside)
+        too_high = carried._too_high(counted, billed) and not (guessed or repeated)
+        if too_high or carried._too_low(counted, billed):
+            return replace(unchanged, set_aside=(counted, billed))
         return carried._moved_to(counted, billed)._with_reply(reply, reply_tokens)
 
     def expected(self, counted: int) -> int:
@@ -117,26 +120,25 @@ class Anchor:
 
     def carry(self) -> dict[str, Any]:
         """Return what the next receipt must hold, as JSON, for `after` to go on from here."""
-        if not self.counted:
-            return {}
-        return {
-            "counted": self.counted,
-            "billed": self.billed,
-            "rate": self.rate,
-            "evidence": self.evidence,
-            "surprised": self.surprised,
-        }
+        carried: dict[str, Any] = {"set_aside": list(self.set_aside)} if self.set_aside else {}
+        if self.counted:
+            carried |= {
+                key: getattr(self, key) for key in ("counted", "billed", "rate", "evidence")
+            }
+        return carried
 
     @classmethod
     def _restore(cls, carried: Any) -> "Anchor":
         if not isinstance(carried, Mapping):
             return cls()
         counted, billed = _tokens(carried.get("counted")), _tokens(carried.get("billed"))
-        rate = carried.get("rate")
+        rate, pair = carried.get("rate"), carried.get("set_aside")
+        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+        set_aside = (_tokens(pair[0]), _tokens(pair[1])) if pair and is_pair else None
         if not (_possible(counted, billed) and _between(rate, _MIN_RATIO, _MAX_RATIO)):
-            return cls()
+            return cls(set_aside=set_aside)
         evidence = min(_RECENT_TOKENS, _tokens(carried.get("evidence")))
-        return cls(counted, billed, rate, evidence, carried.get("surprised") is True)
+        return cls(counted, billed, rate, evidence, set_aside)
 
     def _template(self) -> int:
         """The part of the bill that the rate does not explain, once the rate has been measured."""
@@ -147,7 +149,15 @@ class Anchor:
     def _too_low(self, counted: int, billed: int) -> bool:
         """Whether the bill lags the request, as when a server cuts it or leaves its cache out."""
         expected = self.expected(counted)
-        if not self.counted or 0.8 * counted <= billed < 0.8 * expected:
+        if not self.counted:
+            if billed >= 0.8 * counted - _PRIOR_TOKENS:
+                return False
+            # A cheap tokenizer makes new text cheap too. After a cut that is free, and past a
+            # cache it costs in full.
+            was_counted, was_billed = self.set_aside or (counted, billed)
+            added = counted - was_counted
+            return not _MIN_RATIO * added <= billed - was_billed < 0.85 * added
+        if 0.8 * counted <= billed < 0.8 * expected:
             return False  # This bill is an ordinary one, so it is the anchor that was too high.
         if counted < self.counted:
             return billed < 0.7 * expected
