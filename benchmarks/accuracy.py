@@ -5,7 +5,6 @@ litellm's column needs litellm installed.
 
 import contextlib
 import os
-import statistics
 import warnings
 from collections import defaultdict
 from functools import cache
@@ -15,7 +14,8 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_openai import ChatOpenAI
 
 from benchmarks import data, recorded, vocabulary
-from langchain_tokenwindow.counting import TokenCounter, margin
+from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.anchor import Anchor
 
 FAMILIES = ("gpt-3", "gpt-4o", "gpt-4.", "gpt-4", "gpt-5", "o")
 LABELS = {"gpt-3": "gpt-3.5", "gpt-4.": "gpt-4.1, 4.5", "o": "o-series"}
@@ -83,25 +83,14 @@ def safety(rows):
     for row in rows:
         model, count, bill = counter(row["model"]), ours(row), recorded.prompt_bill(row)
         limit = model.limits.input_cap or model.limits.window
-        real.append(bill <= count + margin(limit, model.exact))
-        tight.append(bill <= count + margin(count, model.exact))
+        real.append(bill <= count + Anchor().margin(limit, exact=model.exact, unbilled=count))
+        tight.append(bill <= count + Anchor().margin(count, exact=model.exact, unbilled=count))
     table(
         ["Bill within count plus margin", "Calls", "Share"],
         [
             ["margin of the model's limit", len(rows), share(real)],
             ["margin of a limit as small as the request", len(rows), share(tight)],
         ],
-    )
-
-
-def claude():
-    rows = data.rows("usage/anthropic.jsonl.xz")
-    pairs = [(ours(row), row["total_input_tokens"]) for row in rows]
-    covered = share(bill <= count + margin(count, False) for count, bill in pairs)
-    excess = statistics.median(count / bill - 1 for count, bill in pairs)
-    table(
-        ["Claude, uncalibrated", "Calls", "Covered", "Median excess"],
-        [["margin of a limit as small as the request", len(rows), covered, f"{excess:.0%}"]],
     )
 
 
@@ -127,16 +116,18 @@ def main():
     warnings.simplefilter("ignore")
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     vocabulary.register()
-    rows = [row for row in data.rows("usage/openai.jsonl.xz") if row["kind"] != "opaque"]
     peers = {"ChatOpenAI": by_chat_openai, "count_tokens_approximately": approximately}
     if find_spec("litellm"):
         peers["litellm"] = by_litellm
-    chat = [row for row in rows if row["api"] == "chat"]
-    exactness("Chat Completions", chat, {"TokenCounter": ours, **peers})
-    exactness("Responses", [row for row in rows if row["api"] != "chat"], {"TokenCounter": ours})
-    safety(rows)
-    claude()
-    replies(rows)
+    for name in "openai", "openai_more":
+        print(f"\n## {name}")
+        rows = [row for row in data.rows(f"usage/{name}.jsonl.xz") if row["kind"] != "opaque"]
+        chat = [row for row in rows if row["api"] == "chat"]
+        responses = [row for row in rows if row["api"] != "chat"]
+        exactness("Chat Completions", chat, {"TokenCounter": ours, **peers})
+        exactness("Responses", responses, {"TokenCounter": ours})
+        safety(rows)
+        replies(rows)
 
 
 if __name__ == "__main__":

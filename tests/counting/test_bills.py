@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 
 from benchmarks import recorded
-from langchain_tokenwindow.counting import TokenCounter, margin
+from langchain_tokenwindow.counting import TokenCounter
 from tests.counting.samples import call, image_url, weather
 from tests.support import data
 from tests.support.chats import is_exact
@@ -46,18 +46,23 @@ def test_billed_figures(model, messages, billed):
     assert counter(model).count(messages) == counter(model)(messages) == billed
 
 
-def transparent():
-    return [row for row in data.rows("usage/openai.jsonl.xz") if row["kind"] != "opaque"]
-
-
-@pytest.mark.parametrize(("api", "least"), [("chat", 0.99), ("responses", 0.93)])
-def test_recorded_requests_are_exact_or_within_the_margin(api, least):
+@pytest.mark.parametrize(
+    ("name", "api", "least"),
+    [
+        ("openai", "chat", 0.99),
+        ("openai", "responses", 0.93),
+        ("openai_more", "chat", 0.97),
+        ("openai_more", "responses", 0.95),
+    ],
+)
+def test_recorded_requests_are_exact_or_within_the_margin(name, api, least):
+    rows = data.rows(f"usage/{name}.jsonl.xz")
     hits = []
-    for row in (row for row in transparent() if row["api"] == api):
+    for row in (row for row in rows if row["api"] == api and row["kind"] != "opaque"):
         model, bill = counter(row["model"]), recorded.prompt_bill(row)
         count = model.count_request(row["request"])
         hits.append(count == bill)
-        assert bill <= count + margin(model.limits.window, model.exact)
+        assert bill <= count + model.limits.window // 100
     assert sum(hits) / len(hits) >= least
 
 
@@ -67,14 +72,6 @@ def test_recorded_files_audio_and_linked_pictures_are_never_short():
     assert rows
     for row in rows:
         assert counter(row["model"]).count_request(row["request"]) >= recorded.prompt_bill(row)
-
-
-def test_the_estimate_for_claude_covers_the_bill():
-    covered = []
-    for row in data.rows("usage/anthropic.jsonl.xz"):
-        count = counter(row["model"]).count_request(row["request"])
-        covered.append(row["total_input_tokens"] <= count + margin(count, False))
-    assert sum(covered) / len(covered) >= 0.98
 
 
 @pytest.mark.parametrize(

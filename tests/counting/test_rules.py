@@ -70,11 +70,19 @@ def test_parallel_calls(model, api, tokens):
     assert sum(counter(model, **api).messages([asking, *answers])) == tokens
 
 
-@pytest.mark.parametrize(("store", "tokens"), [(None, 3 + 21 + 3), (False, 3 + 21)])
-def test_a_call_that_the_server_looks_up(store, tokens):
+@pytest.mark.parametrize(
+    ("model", "store", "tokens"),
+    [
+        ("gpt-4o", None, 3 + 21 + 3),
+        ("gpt-4o", False, 3 + 21),
+        ("gpt-5", None, 2 + 24 + 6),
+        ("gpt-5.2", None, 2 + 24 + 3),
+    ],
+)
+def test_a_call_that_the_server_looks_up(model, store, tokens):
     item = {"type": "function_call", "id": "fc_1", "call_id": "c", "name": "f", "arguments": "{}"}
     body = {"input": [item], "store": store}
-    assert TokenCounter("gpt-4o", tokenizer=list).count_request(body) == tokens
+    assert TokenCounter(model, tokenizer=list).count_request(body) == tokens
 
 
 # With one function and no parameters, the block is 91 before gpt-5 and 42 from it on.
@@ -86,6 +94,7 @@ def test_a_call_that_the_server_looks_up(store, tokens):
         ("gpt-4o", {"tool_choice": "none"}, HI, 97 + 1),
         ("gpt-4o", {"tool_choice": "f"}, HI, 97 + 15 + 4),
         ("gpt-4o", RESPONSES, HI, 3 + 91 - 3),
+        ("o4-mini", CHAT, HI, 2 + 4 + 91 + 3),
         ("gpt-5", CHAT, HI, 2 + 42 + 93),
         ("gpt-5", {"tool_choice": "f"}, HI, 2 + 42 + 93),
         ("gpt-5", RESPONSES, HI, 2 + 42 + 11),
@@ -102,6 +111,8 @@ def test_tool_definitions(model, settings, first, tokens):
     [
         ("gpt-4o", CHAT, 3 + 4 + 28 + 3),
         ("gpt-4o", RESPONSES, 3 + 28 + 1),
+        ("o4-mini", CHAT, 2 + 4 + 28),
+        ("o4-mini", RESPONSES, 2 + 28),
         ("gpt-5", CHAT, 2 + 28 + 4),
         ("gpt-5", RESPONSES, 2 + 28),
     ],

@@ -7,7 +7,7 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import ConfigurableField
 
-from langchain_tokenwindow.counting import Limits, TokenCounter, margin
+from langchain_tokenwindow.counting import Limits, TokenCounter
 from tests.counting.samples import Person, weather
 
 
@@ -179,12 +179,6 @@ def test_claude_with_its_bindings():
     assert TokenCounter(model.bind_tools([weather])).count("Hi") > counter.count("Hi") + 500
     structured = model.with_structured_output(Person, method="json_schema")
     assert TokenCounter(structured).count("Hi") > counter.count("Hi") + 200
-
-
-@pytest.mark.parametrize("limit", [500, 8_192, 128_000, 1_000_000])
-def test_the_margin_stays_in_proportion(limit):
-    assert 0 < margin(limit, True) < min(limit / 20, margin(limit, False))
-    assert margin(limit, False) < limit / 6
 
 
 @pytest.mark.parametrize(

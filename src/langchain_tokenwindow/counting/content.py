@@ -19,12 +19,16 @@ _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "in
 
 
 class Call(NamedTuple):
+    """A tool call, with its arguments as JSON text."""
+
     name: str
     arguments: str
     id: str | None = None
     stored: bool = False
+    """Whether it carries the id under which the Responses API stored it."""
 
     def parsed(self) -> tuple[str, Any]:
+        """The name and the parsed arguments."""
         return self.name, parsed_json(self.arguments)
 
 
@@ -47,6 +51,7 @@ def split_content(content: Any) -> tuple[str, list[Item]]:
 
 
 def calls_in(item: Item) -> list[Call]:
+    """The tool calls in an item, in OpenAI's forms or as Anthropic's blocks."""
     if item.get("type") == "function_call":
         stored = str(item.get("id")).startswith("fc_")
         return [_call(item, item.get("call_id"), stored)]
@@ -77,6 +82,7 @@ def parsed_json(text: str) -> Any:
 
 
 def is_result(item: Item) -> bool:
+    """Whether an item is a tool's result."""
     return item.get("role") in ("tool", "function") or item.get("type") == "function_call_output"
 
 

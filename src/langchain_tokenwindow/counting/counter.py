@@ -59,6 +59,8 @@ class TokenCounter:
         self._deployments: dict[str, str] = {}
         """The model behind each Azure deployment that has replied, by `model_id`."""
         self._counters: SizedCache[RequestCounter] = SizedCache(_CACHE_BYTES)
+        self._text_counter: tuple[int, RequestCounter] | None = None
+        """What counts a bare text, and how many deployments were known when it was made."""
 
     @property
     def model_name(self) -> str | None:
@@ -147,7 +149,12 @@ class TokenCounter:
 
     def count_text(self, text: str) -> int:
         """Count the tokens in a bare text."""
-        return self.for_call(None, _MESSAGES_ALONE).text(text)
+        # This is called in tight loops, so it does not read the model's settings each time.
+        known = self._text_counter
+        if known is None or known[0] != len(self._deployments) or known[1].tokenizer.outdated():
+            known = len(self._deployments), self.for_call(None, _MESSAGES_ALONE)
+            self._text_counter = known
+        return known[1].text(text)
 
     def for_call(self, model: Any = None, settings: Mapping[str, Any] = {}) -> RequestCounter:
         """The counter for one call. It is cached by the facts of the call, not by the objects.
@@ -157,8 +164,12 @@ class TokenCounter:
                 This counter's name, tokenizer and calibration then only say what a model that is
                 not recognised really is.
             settings: The call's keywords, such as `tools`.
+
+        Raises:
+            TypeError: If `tools` is not a list.
         """
         description, chosen = self._read(model, settings)
+        # A deployment that has just been identified must not find its earlier counter.
         key = description, settings_key(chosen), len(self._deployments)
         counter = self._counters.get(key)
         if counter is None or counter.tokenizer.outdated():
@@ -173,16 +184,13 @@ class TokenCounter:
 
     def for_model(self, model: Any) -> Self:
         """This counter with another chat model as its own, as if each call passed that model."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), _bound=_bound(model), _settings={})
-        other._description = describe(other._bound.model if other._bound else model)
-        return other
+        bound = _bound(model)
+        description = describe(bound.model if bound else model)
+        return self._changed(_bound=bound, _description=description, _settings={})
 
     def calibrated(self, template: Template) -> Self:
         """This counter with the overheads that `calibrate` measured on its model."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), _template=template, _counters=SizedCache(_CACHE_BYTES))
-        return other
+        return self._changed(_template=template, _counters=SizedCache(_CACHE_BYTES))
 
     def observe(self, reply: BaseMessage, model: Any = None) -> None:
         """Learn which model an unidentified Azure deployment is. Nothing else is ever learned.
@@ -208,6 +216,11 @@ class TokenCounter:
         if entry.exact or (entry.base and name != description.deployment):
             self._deployments.setdefault(model_id(description), name)
 
+    def _changed(self, **fields: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _text_counter=None, **fields)
+        return other
+
     def _read(self, model: Any, keywords: Mapping[str, Any]) -> tuple[Description, dict[str, Any]]:
         """What a call goes to and with which settings. Read afresh, as a model can be changed."""
         bound = (model is not None and bound_model(model)) or self._bound
@@ -229,6 +242,8 @@ class TokenCounter:
         if description == self._given or self._is_another(description):
             return resolve(description, settings)
         given, called = resolve(self._given, {"use_responses_api": False}), identify(description)
+        if self._given.azure and not self._given.client:
+            description = description._replace(azure=True)  # As `azure/gpt-4.1` says it is.
         if called.base == given.base is not None:
             return resolve(description, settings)
         spec = resolve(description, settings, given.name if given.base else None)
@@ -263,7 +278,7 @@ class TokenCounter:
         # A chat model holds a client and its key, so only what it says of itself is kept.
         description, settings = self._read(None, {})
         kept = {"_bound": None, "_description": description, "_settings": settings}
-        return {**vars(self), **kept, "_counters": None}
+        return {**vars(self), **kept, "_counters": None, "_text_counter": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _counters=SizedCache(_CACHE_BYTES))

@@ -4,10 +4,16 @@ from typing import Self
 
 
 class Guess(int):
-    """Tokens that cannot be known offline. Like NaN it survives addition, so a total tells."""
+    """A count that is not exact.
+
+    A sum that includes a `Guess` is a `Guess`, so a total shows whether any part was estimated.
+
+    Args:
+        tokens: The estimate.
+        doubt: How much of it is for content that cannot be seen, such as a file; by default all.
+    """
 
     doubt: int
-    """How many of the tokens were guessed."""
 
     def __new__(cls, tokens: int, doubt: int | None = None) -> Self:
         self = super().__new__(cls, tokens)
@@ -23,4 +29,5 @@ class Guess(int):
 
 
 def doubt(tokens: int) -> int:
+    """The part of a count that is for content that cannot be seen; 0 for a plain `int`."""
     return tokens.doubt if isinstance(tokens, Guess) else 0

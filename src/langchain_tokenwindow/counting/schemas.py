@@ -23,6 +23,7 @@ _escaped = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
 def comment(text: Any) -> list[str]:
+    """A description as the `//` lines that OpenAI writes into the prompt."""
     if not isinstance(text, str) or not text.strip():
         return []
     return [f"// {line.strip()}".rstrip() for line in text.strip().split("\n")]
@@ -52,6 +53,7 @@ def _billed_part(node: Any, depth: int = 0, *, names: bool = False) -> Any:
 
 
 def check_depth(depth: int) -> None:
+    """Raise `ValueError` for a schema that is nested too deeply."""
     if depth > MAX_DEPTH:
         raise ValueError(f"A schema is nested more than {MAX_DEPTH} levels deep.")
 

@@ -29,6 +29,7 @@ _CONSTRAINTS = {
 
 
 def tools_text(functions: Sequence[Schema], dialect: Dialect) -> str:
+    """The block of the prompt that declares these functions."""
     body = "\n\n".join(_Declaration(function, dialect).text() for function in functions)
     if dialect == "harmony":
         return f"### Tool definitions\n{body}\n\n"

@@ -12,7 +12,10 @@ from langchain_tokenwindow.counting.openai.overhead import Overhead
 def count_reply(
     message: BaseMessage, items: ItemCounter, offered: Overhead, *, azure: bool, reasoned: bool
 ) -> int:
-    """`reasoned` says whether the model thinks first; a Responses reply shows that by itself."""
+    """The completion tokens of a reply to a request that `offered` describes.
+
+    `reasoned` says whether the model thinks first; a Responses reply shows that by itself.
+    """
     rules, count = items.rules, items.tokenizer.count
     text, blocks = split_content(message.content)
     text += message.additional_kwargs.get("refusal") or ""

@@ -51,6 +51,8 @@ class Rules:
 
 
 class Generation(NamedTuple):
+    """Models that are billed alike."""
+
     chat: Rules
     responses: Rules
     encoding: str = "o200k_base"
@@ -60,6 +62,7 @@ class Generation(NamedTuple):
     """Billed tokens for each one that the rules explain."""
 
     def changed(self, **changes: Any) -> "Generation":
+        """This generation with the same changes to its rules on both APIs."""
         return self._replace(
             chat=replace(self.chat, **changes), responses=replace(self.responses, **changes)
         )
@@ -94,8 +97,8 @@ O_SERIES = Generation(
 )
 O1_PREVIEW = O_SERIES.changed(message=11, priming=-4)
 O4 = Generation(
-    replace(O_SERIES.chat, call=10),
-    replace(O_SERIES.responses, call=8, stored_call=0),
+    replace(O_SERIES.chat, call=10, tools=3, schema=-3),
+    replace(O_SERIES.responses, call=8, schema=0),
 )
 
 _HARMONY = Rules(assistant=2, priming=2, dialect="harmony", call=7)
@@ -139,7 +142,8 @@ GENERATIONS = {
     "o1-mini": O1_PREVIEW,
     "o3": O_SERIES,
     "o4": O4,
-    "gpt-5": GPT5,
+    "gpt-5": GPT5._replace(responses=replace(GPT5.responses, stored_call=6)),
+    "gpt-5.1": GPT5,
     "gpt-5.4": GPT5_4,
     "gpt-5.6": GPT5_4._replace(keeps_reasoning=True),
 }
