@@ -1,41 +1,87 @@
 """One body of logic for sync and async callers.
 
-The logic is plain blocking code. An async caller runs it on a worker thread with `offload`, and
-`call` takes whatever has an async form (a model, embeddings, a history) back to the caller's loop.
+Logic that may wait on something slow, such as a model, is written as a generator. It yields a
+`Wait` at each slow call and is sent the result. `run` drives it for a sync caller. `arun` drives
+it for an async one: the code between waits runs on a small pool of threads, where it may count
+tokens or read a store, and each wait is awaited on the caller's loop. So a turn that is waiting
+holds no thread, and thousands can wait at once.
+
+Example:
+    def greet(model) -> Steps[str]:
+        reply = yield from call(model.invoke, model.ainvoke, "Hello", timeout=10)
+        return reply.text
+
+    run(greet(model))
+    await arun(greet(model))
 """
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
-from functools import cache
-from typing import Any, TypeVar
+import time
+from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, partial
+from threading import Thread
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-_caller: ContextVar[asyncio.Future[Any] | None] = ContextVar("tokenwindow_caller", default=None)
+_POOL_THREADS = 32
+_tasks: set[asyncio.Task[Any]] = set()  # The event loop keeps only weak references to its tasks.
 
 
-@cache
-def _workers(process_id: int) -> ThreadPoolExecutor:
-    """A pool for each process, as threads do not survive a fork.
+class Wait(NamedTuple):
+    """A slow call, in the form that each kind of caller needs."""
 
-    Not the loop's default pool: a worker waits on async calls that may need that one.
-    """
-    return ThreadPoolExecutor(max_workers=512, thread_name_prefix="tokenwindow")
+    blocking: Callable[[], Any]
+    awaitable: Callable[[], Awaitable[Any]]
+
+
+Steps: TypeAlias = Generator[Wait, Any, T]
+"""Logic that waits with `yield from`, and returns a `T`."""
+
+
+class _Done(NamedTuple):
+    value: Any
+
+
+def run(steps: Steps[T]) -> T:
+    """Carry out the steps on this thread, and return their result."""
+    step = _advance(steps.send, None)
+    try:
+        while isinstance(step, Wait):
+            try:
+                resume = partial(_advance, steps.send, step.blocking())
+            except Exception as error:
+                resume = partial(_advance, steps.throw, error)
+            step = resume()
+    finally:
+        steps.close()
+    result: T = step.value
+    return result
+
+
+async def arun(steps: Steps[T]) -> T:
+    """Carry out the steps without blocking the event loop, and return their result."""
+    step = await offload(_advance, steps.send, None)
+    while isinstance(step, Wait):
+        try:
+            resume = partial(_advance, steps.send, await step.awaitable())
+        except Exception as error:
+            resume = partial(_advance, steps.throw, error)
+        except BaseException:
+            steps.close()
+            raise
+        step = await offload(resume)
+    result: T = step.value
+    return result
 
 
 async def offload(function: Callable[..., T], /, *args: Any) -> T:
-    """Run blocking logic without blocking the event loop."""
-    loop = asyncio.get_running_loop()
-    waiting = loop.create_future()
-    context = copy_context()
-    context.run(_caller.set, waiting)
-    try:
-        return await loop.run_in_executor(_workers(os.getpid()), context.run, function, *args)
-    finally:
-        waiting.cancel()
+    """Run a short blocking function, such as a store's read, on the shared pool."""
+    pool, context = _pool(os.getpid()), copy_context()
+    return await asyncio.get_running_loop().run_in_executor(pool, context.run, function, *args)
 
 
 def call(
@@ -44,29 +90,104 @@ def call(
     /,
     *args: Any,
     timeout: float | None = None,
-) -> T:
-    """Call whichever of two twins suits the caller, or raise `TimeoutError`.
+) -> Steps[T]:
+    """Call whichever of two twins suits the caller.
 
-    If an async caller is cancelled, so is the call, and `asyncio.CancelledError` is raised here.
+    Raises:
+        TimeoutError: After `timeout` seconds. An async call is cancelled. A blocking one cannot
+            be, so it is left on a thread of its own that does not stop the process from exiting.
     """
-    waiting = _caller.get()
-    if waiting is None:
-        if timeout is None:
-            return blocking(*args)
-        return _workers(os.getpid()).submit(copy_context().run, blocking, *args).result(timeout)
+    result: T
+    if timeout is None:
+        result = yield Wait(partial(blocking, *args), partial(awaitable, *args))
+    else:
+        result = yield Wait(
+            lambda: _on_own_thread(partial(blocking, *args)).result(timeout),
+            lambda: asyncio.wait_for(awaitable(*args), timeout),
+        )
+    return result
 
-    async def on_loop() -> T:
-        _caller.set(None)
-        task = asyncio.ensure_future(awaitable(*args))
-        waiting.add_done_callback(lambda _: task.cancel())
-        return await asyncio.wait_for(task, timeout)
 
-    if waiting.done():
-        raise asyncio.CancelledError
-    future = asyncio.run_coroutine_threadsafe(on_loop(), waiting.get_loop())
+def in_thread(function: Callable[..., T], /, *args: Any) -> Steps[T]:
+    """Call a user's function, which may block for long and so must stay off the shared pool."""
+    bound = partial(function, *args)
+    return call(bound, lambda: asyncio.wrap_future(_on_own_thread(bound)))
+
+
+def sleep(seconds: float) -> Steps[None]:
+    """Wait for that long."""
+    return call(time.sleep, asyncio.sleep, seconds)
+
+
+def start(steps: Steps[T]) -> Steps[Future[T]]:
+    """Begin other steps in the background: on a daemon thread, or as a task of the caller's loop.
+
+    Returns their future. If the loop closes first, it fails with `InterruptedError`.
+    """
+
+    async def as_task() -> Future[T]:
+        future = _running_future()
+
+        def settle(task: asyncio.Task[T]) -> None:
+            _tasks.discard(task)
+            if task.cancelled():
+                future.set_exception(InterruptedError("Its event loop was closed."))
+            elif error := task.exception():
+                future.set_exception(error)
+            else:
+                future.set_result(task.result())
+
+        _tasks.add(task := asyncio.create_task(arun(steps)))
+        task.add_done_callback(settle)
+        return future
+
+    return call(lambda: _on_own_thread(partial(run, steps)), as_task)
+
+
+def wait(future: Future[T], timeout: float | None = None) -> Steps[T]:
+    """The result of work from `start`. The work goes on if this caller is cancelled or times out.
+
+    Raises:
+        TimeoutError: After `timeout` seconds.
+    """
+    return call(
+        partial(future.result, timeout),
+        lambda: asyncio.wait_for(asyncio.wrap_future(future), timeout),
+    )
+
+
+def _advance(resume: Callable[[Any], Wait], value: Any) -> Wait | _Done:
+    """Run up to the next wait. `StopIteration` cannot pass through a future, so it is caught."""
     try:
-        return future.result()
-    except Exception:
-        if future.cancelled():
-            raise asyncio.CancelledError from None
-        raise
+        return resume(value)
+    except StopIteration as stop:
+        return _Done(stop.value)
+
+
+def _running_future() -> Future[Any]:
+    """A future that those who wait for it cannot cancel."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _on_own_thread(function: Callable[[], T]) -> Future[T]:
+    future, context = _running_future(), copy_context()
+
+    def work() -> None:
+        try:
+            future.set_result(context.run(function))
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=work, name="tokenwindow-call", daemon=True).start()
+    return future
+
+
+@cache
+def _pool(process_id: int) -> ThreadPoolExecutor:
+    """A pool for each process, as threads do not survive a fork.
+
+    It is not the loop's default pool, which LangChain fills with slow calls.
+    """
+    return ThreadPoolExecutor(_POOL_THREADS, thread_name_prefix="tokenwindow")

@@ -2,12 +2,17 @@
 
 from collections.abc import Hashable
 from operator import itemgetter
+from sys import getsizeof
 from threading import RLock
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
+from pydantic import BaseModel
 
 V = TypeVar("V")
+
+_MODEL_BYTES = 500  # A pydantic object's dict of fields, and its set of the names that were given.
+_MAX_DEPTH = 12  # Stops at data that contains itself.
 
 
 class SizedCache(Generic[V]):
@@ -23,10 +28,19 @@ class SizedCache(Generic[V]):
             entry = self._entries.get(key)
         return None if entry is None else entry[0]
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def put(self, key: Hashable, value: V, size: int) -> None:
-        """Add a value, or say that one has changed size."""
+        """Add a value, or replace one."""
         with self._lock:
             self._entries[key] = (value, min(size, self._max_bytes))
+
+    def resize(self, key: Hashable, value: V, size: int) -> None:
+        """Say that a value has changed size. One that has been removed is not put back."""
+        with self._lock:
+            if self.get(key) is value:
+                self.put(key, value, size)
 
     def setdefault(self, key: Hashable, value: V, size: int) -> V:
         with self._lock:
@@ -40,3 +54,22 @@ class SizedCache(Generic[V]):
         with self._lock:
             entry = self._entries.pop(key, None)
         return None if entry is None else entry[0]
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """The bytes that a value holds, with all that it contains. Shared parts count each time."""
+    size = getsizeof(value)
+    if type(value) is str or depth > _MAX_DEPTH:
+        return size
+    if isinstance(value, BaseModel):
+        value, size = vars(value), size + _MODEL_BYTES
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list | tuple | set | frozenset):
+        return size
+    for part in value:
+        if type(part) is str:
+            size += getsizeof(part)
+        elif part is not None:
+            size += size_of(part, depth + 1)
+    return size

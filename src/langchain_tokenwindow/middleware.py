@@ -30,7 +30,7 @@ except ImportError as error:
     ) from error
 
 from langchain_tokenwindow import _compat
-from langchain_tokenwindow.bridge import offload
+from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.token_window import TokenWindow
@@ -60,25 +60,32 @@ class TokenWindowMiddleware(AgentMiddleware[_State, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse]
     ) -> ModelResponse | ExtendedModelResponse:
-        call, state = self._call(request)
-        response = call.send(lambda messages: handler(_with(request, messages)))
-        return _conclude(call, request, response, state)
+        return run(self._steps(request, handler))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse]],
     ) -> ModelResponse | ExtendedModelResponse:
-        call, state = await offload(self._call, request)
-        response = await call.asend(lambda messages: handler(_with(request, messages)))
-        return _conclude(call, request, response, state)
+        return await arun(self._steps(request, handler))
 
-    def _call(self, request: ModelRequest[Any]) -> tuple[Call, dict[str, Any]]:
+    def _steps(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
+    ) -> Steps[ModelResponse | ExtendedModelResponse]:
         state = dict(_saved(request))
         system = [request.system_message] if request.system_message else []
-        parts = Request.of([*system, *request.messages], state)
+        parts = Request.of([*system, *request.messages], state=state)
         call = Call(self.window, parts, request.model, self._settings(request), ensure_config())
-        return call.prepared(), state
+
+        def send(messages: list[BaseMessage]) -> Any:
+            return handler(_with(request, messages))
+
+        response: ModelResponse = yield from call.send(send, send)
+        response.result[:1] = map(call.stamp, response.result[:1])
+        yield from call.answered(next(iter(response.result), None))
+        if state == _saved(request):
+            return response
+        return ExtendedModelResponse(response, Command(update={"tokenwindow": state}))
 
     def _settings(self, request: ModelRequest[Any]) -> dict[str, Any]:
         """What the agent will bind to the model. Cached, since rendering tools is slow."""
@@ -123,12 +130,3 @@ def _saved(request: ModelRequest[Any]) -> Any:
 def _with(request: ModelRequest[Any], messages: list[BaseMessage]) -> ModelRequest[Any]:
     fitted: list[Any] = messages[1:] if request.system_message else messages
     return request.override(messages=fitted)
-
-
-def _conclude(
-    call: Call, request: ModelRequest[Any], response: ModelResponse, state: dict[str, Any]
-) -> ModelResponse | ExtendedModelResponse:
-    call.answered(next(iter(response.result), None))
-    if state == _saved(request):
-        return response
-    return ExtendedModelResponse(response, Command(update={"tokenwindow": state}))

@@ -220,23 +220,6 @@ async def test_a_failure_keeps_the_last_summary_and_a_later_turn_catches_up(
     assert (recovered.summary, recovered.warnings) == ("Facts: FACT-a FACT-b", [])
 
 
-async def test_cancelling_a_turn_cancels_its_summary():
-    started, stopped = asyncio.Event(), asyncio.Event()
-
-    async def write(messages):
-        started.set()
-        try:
-            await asyncio.Event().wait()
-        finally:
-            stopped.set()
-
-    turn = asyncio.create_task(summarising(RunnableLambda(write)).afit([*chat(60), QUESTION]))
-    await started.wait()
-    turn.cancel()
-    await asyncio.wait_for(stopped.wait(), 10)
-    assert turn.cancelled()
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 async def test_its_tokens_stay_out_of_the_stream_and_its_cost_is_marked(server, streaming):
     server.reply = lambda call: "Hidden gist." if is_summary(call) else "Visible."

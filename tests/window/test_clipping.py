@@ -38,8 +38,8 @@ def test_a_long_turn_keeps_its_question_and_newest_round_and_moves_in_blocks():
 def test_a_follow_up_still_sees_the_turn_that_had_the_giant_result():
     answer, follow_up = AIMessage("Delete the logs?"), HumanMessage("Yes.")
     result = fit([*chat(3), QUESTION, *tool_round(0, GIANT), answer, follow_up])
-    assert [result.messages[index] for index in (0, 3, 4)] == [QUESTION, answer, follow_up]
-    assert (result.dropped, result.clipped) == (6, 1)
+    assert [result.messages[index] for index in (-5, -2, -1)] == [QUESTION, answer, follow_up]
+    assert result.clipped == 1 and "TAIL" in result.messages[-3].text
 
 
 def test_a_system_message_outlives_the_round_that_it_came_in():
@@ -68,4 +68,4 @@ def test_many_parallel_results_share_the_room():
 def test_a_picture_too_big_to_send_becomes_a_note():
     picture = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
     result = fit([QUESTION, *tool_round(0, [{"type": "text", "text": "See: "}, picture])], 300)
-    assert result.messages[-1].content == "See: [image]"
+    assert result.messages[-1].text == "See: [image]"

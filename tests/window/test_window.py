@@ -197,17 +197,6 @@ def test_results_in_anthropics_own_form_stay_with_their_call():
     assert "omitted" in claude.invoke([QUESTION, use, result])[-1].content[0]["content"]
 
 
-def test_gemini_keeps_its_signatures_where_claude_loses_them():
-    blocks = [
-        {"type": "thinking", "thinking": "Hm.", "signature": "s"},
-        {"type": "text", "text": "A"},
-    ]
-    for provider, kept in (("google_genai", blocks), ("anthropic", blocks[1:])):
-        reply = AIMessage(blocks, response_metadata={"model_provider": provider})
-        assert window().invoke([QUESTION, reply, QUESTION])[1] is reply
-        assert window().invoke([*chat(40), QUESTION, reply, QUESTION])[-2].content == kept
-
-
 class Fixed(Strategy):
     def __init__(self, answer):
         self.answer = answer

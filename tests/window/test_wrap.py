@@ -1,3 +1,6 @@
+from functools import reduce
+from operator import add
+
 import pytest
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import ConfigurableField, RunnableLambda
@@ -77,8 +80,10 @@ def test_any_runnable_can_stand_for_the_model():
 async def test_an_overflow_is_refitted_once_and_remembered(server, how, surcharge):
     server.window, server.surcharge = 8192, surcharge
     wrapped = TokenWindow().wrap(server.openai())
+    messages = list(LONG)
     for _ in range(3):
-        await run(how, wrapped, LONG)
+        reply = await run(how, wrapped, messages)
+        messages += [reduce(add, reply) if "stream" in how else reply, HumanMessage("And now?")]
     assert [call.status for call in server.calls] == [400, 200, 200, 200]
     assert server.calls[-1].prompt_tokens > 4500
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from itertools import takewhile
 from operator import is_
@@ -14,6 +15,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_tokenwindow.adapters.sessions import Session
 from langchain_tokenwindow.adapters.shape import Plan, Route, Shape
 from langchain_tokenwindow.adapters.views import continued, history_alone
+from langchain_tokenwindow.bridge import Steps, run
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.transcript.messages import as_messages, plain_text, role
 from langchain_tokenwindow.transcript.turns import last_question, last_turn, leading_system
@@ -49,7 +51,7 @@ class Exchange:
         self.config["configurable"] = {**config["configurable"], CONFIG_KEY: self}
         self.conversation = session.load()
         # System messages that lead the input are this turn's prompt. Only the first are saved.
-        lead = leading_system(plan.added[:-1]) if self.conversation.messages else 0
+        lead = leading_system(plan.added[:-1]) if self.conversation else 0
         self._system, self.added = plan.added[:lead], plan.added[lead:]
         self._unseen_call: Call | None = None
         asked = last_question(self.added)
@@ -70,7 +72,7 @@ class Exchange:
             yield
         except Exception as error:
             if self._unseen_call:
-                self._unseen_call.failed(error)
+                self._unseen_call.lesson(error)
             raise
 
     def _input(self) -> Any:
@@ -118,17 +120,23 @@ class Exchange:
         if blind and self.plan.merged:
             asked = plain_text(self._question) if self._question else None
             prompt = [message for message in prompt if plain_text(message) != asked]
-            request = continued(prompt, self.conversation, self.added, partial=True)
+            request = continued(
+                prompt, self.conversation, self.added, partial=True, system=self._system
+            )
         elif self._question is None:  # Tool results, which continue the last stored turn.
-            request = continued(prompt, self.conversation, partial=True)
+            request = continued(prompt, self.conversation, partial=True, system=self._system)
         else:
-            request = history_alone(prompt, self.conversation, self._question)
-        call = Call(
-            self.window, replace(request, system=self._system), model, settings, self.config
-        )
+            request = history_alone(
+                prompt, self.conversation, question=self._question, system=self._system
+            )
+        window = self.window
+        if model is not None:
+            window = copy(window)
+            strategies = window.options.strategies if blind else ()
+            window.options = replace(window.options, strategies=strategies, on_fit=None)
+        call = Call(window, request, model, settings, self.config)
         self._unseen_call = call if model is None else None
-        policy = self.window.policy if blind else replace(self.window.policy, strategies=())
-        fit = call.fit() if model is None else call.draft(policy)
+        fit = run(call.fit())
         return _History(fit.messages[len(prompt) :])
 
     def request(
@@ -150,12 +158,9 @@ class Exchange:
 
     def _around(self, before: list[BaseMessage], after: list[BaseMessage]) -> Request:
         own = len([*takewhile(bool, map(is_, after, self.added))])
-        if not own and last_question(after) is not None:
-            split = len(self.conversation.messages)
-            request = Request(before, self.conversation, split, after)
-        else:
-            request = continued(before, self.conversation, after[:own], after[own:])
-        return replace(request, question=self._question, system=self._system)
+        start = len(self.conversation) if not own and last_question(after) is not None else None
+        fields = {"turn_start": start, "question": self._question, "system": self._system}
+        return continued(before, self.conversation, after, **fields)
 
     def _as_given(self, messages: list[BaseMessage]) -> list[BaseMessage]:
         """Put back messages that a text slot such as `("human", "{input}")` turned into a repr."""
@@ -200,11 +205,11 @@ class RememberingModel(FittedModel):
     def _call(self, input: Any, config: RunnableConfig | None, settings: dict[str, Any]) -> Call:
         config = ensure_config(config)
         request = _exchange(config).request(as_messages(input), self, settings)
-        return Call(self.window, request, self.model, settings, config).prepared()
+        return Call(self.window, request, self.model, settings, config)
 
-    def _answered(self, call: Call, chunks: list[Any]) -> Any:
-        reply = super()._answered(call, chunks)
-        _exchange(call.config).reply = reply
+    def _answered(self, call: Call, chunks: list[Any], config: RunnableConfig | None) -> Steps[Any]:
+        reply = yield from super()._answered(call, chunks, config)
+        _exchange(ensure_config(config)).reply = reply
         return reply
 
 

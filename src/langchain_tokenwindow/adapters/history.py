@@ -14,7 +14,7 @@ from langchain_core.messages import BaseMessage, get_buffer_string
 
 from langchain_tokenwindow.adapters.sessions import open_session, open_source
 from langchain_tokenwindow.adapters.views import continued, history_alone
-from langchain_tokenwindow.bridge import offload
+from langchain_tokenwindow.bridge import offload, run
 from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.report import ContextBudgetError
@@ -37,7 +37,7 @@ class WindowedChatHistory(BaseChatMessageHistory):
     def __init__(self, session_id: Any, window: TokenWindow, *, store: Any = None) -> None:
         if not isinstance(window, TokenWindow):
             raise TypeError(f"window must be a TokenWindow, not {type(window).__name__}.")
-        window.target(None).check()
+        window.check(None)
         self.session_id, self.window, self.store = session_id, window, open_source(store)
         self._session = open_session(self.store, session_id)
         self._served: deque[list[BaseMessage]] = deque(maxlen=32)
@@ -62,14 +62,14 @@ class WindowedChatHistory(BaseChatMessageHistory):
     def add_messages(self, messages: Sequence[Any]) -> None:
         """Save messages, all or none."""
         if added := as_messages(messages):
-            self._session.append(added, self.window.target(None).counter.count_text)
+            self._session.append(added, self.window.counter.count_text)
 
     async def aadd_messages(self, messages: Sequence[Any]) -> None:
         await offload(self.add_messages, messages)
 
     def clear(self) -> None:
         """Delete the conversation and all that was derived from it."""
-        self.window.policy.scratches.forget(self._session.clear())
+        self._session.clear()
 
     async def aclear(self) -> None:
         await offload(self.clear)
@@ -80,9 +80,9 @@ class WindowedChatHistory(BaseChatMessageHistory):
     def _view(self) -> list[BaseMessage]:
         conversation = self._session.load()
         try:
-            view = Call(self.window, continued([], conversation, partial=True)).fit().messages
+            view = run(Call(self.window, continued([], conversation, partial=True)).fit()).messages
         except ContextBudgetError:  # The last question is too big, and is evicted like any other.
-            view = Call(self.window, history_alone([], conversation)).fit().messages
+            view = run(Call(self.window, history_alone([], conversation)).fit()).messages
         self._served.append(view)
         return [message.model_copy() for message in view]  # The originals are cached.
 

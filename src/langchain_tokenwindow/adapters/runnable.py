@@ -76,8 +76,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         self._shape = shape = Shape(self.runnable, input_messages_key, history_messages_key)
         self.window: TokenWindow = window or next(iter(shape.windows), None) or TokenWindow()
         self._chain = self._remembering() if shape.models else self.runnable
-        self._target = self.window.target(next(iter(shape.models), None))
-        self._target.check()
+        self.window.check(next(iter(shape.models), None))
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -88,7 +87,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
         window = self.window
-        if window.counter is None and self._shape.models:
+        if not window.has_model and self._shape.models:
             window = window.for_model(self._shape.models[0])
         return WindowedChatHistory(session_id, window, store=self.store)
 
@@ -190,4 +189,4 @@ class RunnableWithMemory(Runnable[Any, Any]):
         self._save(exchange, said)
 
     def _save(self, exchange: Exchange, reply: list[BaseMessage]) -> None:
-        exchange.session.append([*exchange.added, *reply], self._target.counter.count_text)
+        exchange.session.append([*exchange.added, *reply], self.window.counter.count_text)

@@ -5,24 +5,23 @@ from typing import Any, Protocol, TypeAlias
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.adapters.stored import StoredSession
-from langchain_tokenwindow.bridge import call
 from langchain_tokenwindow.stores import Store, open_store, session_key
+from langchain_tokenwindow.stores.conversation import note_figures, open_transcript
+from langchain_tokenwindow.transcript.entries import Transcript
+from langchain_tokenwindow.transcript.lists import ListTranscript
 from langchain_tokenwindow.transcript.messages import as_messages, whole
-from langchain_tokenwindow.window.conversation import Conversation
 
 Source: TypeAlias = Store | Callable[..., Any]
 
 
 class Session(Protocol):
-    def load(self) -> Conversation: ...
+    def load(self) -> Transcript: ...
 
     def transcript(self) -> list[BaseMessage]: ...
 
     def append(self, messages: Sequence[BaseMessage], count: Callable[[str], int]) -> None: ...
 
-    def clear(self) -> str:
-        """Delete the conversation, and give the `Conversation.name` that it had."""
+    def clear(self) -> None: ...
 
 
 def open_source(store: Any) -> Source:
@@ -39,6 +38,23 @@ def open_session(source: Source, session_id: Any) -> Session:
     return HistorySession(source(session_id))
 
 
+class StoredSession:
+    def __init__(self, store: Store, key: str) -> None:
+        self.store, self.key = store, key
+
+    def load(self) -> Transcript:
+        return open_transcript(self.store, self.key)
+
+    def transcript(self) -> list[BaseMessage]:
+        return self.store.read(self.key).messages
+
+    def append(self, messages: Sequence[BaseMessage], count: Callable[[str], int]) -> None:
+        note_figures(self.store, self.key, self.store.append(self.key, messages), messages, count)
+
+    def clear(self) -> None:
+        self.store.clear(self.key)
+
+
 class HistorySession:
     """A LangChain chat history, which can only be read whole."""
 
@@ -50,8 +66,8 @@ class HistorySession:
             )
         self._history = history
 
-    def load(self) -> Conversation:
-        return Conversation(self.transcript())
+    def load(self) -> Transcript:
+        return ListTranscript(self.transcript())
 
     def transcript(self) -> list[BaseMessage]:
         history = self._history
@@ -60,12 +76,9 @@ class HistorySession:
     def append(self, messages: Sequence[BaseMessage], count: Callable[[str], int]) -> None:
         self._call(self._history.add_messages, self._history.aadd_messages, [*map(whole, messages)])
 
-    def clear(self) -> str:
+    def clear(self) -> None:
         self._call(self._history.clear, self._history.aclear)
-        return ""
 
     def _call(self, blocking: Callable[..., Any], awaitable: Callable[..., Any], *args: Any) -> Any:
         # SQLChatMessageHistory refuses its async methods unless it was given an async engine.
-        if getattr(self._history, "async_mode", True):
-            return call(blocking, awaitable, *args)
         return blocking(*args)

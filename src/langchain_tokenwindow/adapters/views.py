@@ -1,35 +1,29 @@
 """The requests that a conversation's history is fitted in."""
 
 from collections.abc import Sequence
-from copy import copy
+from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.transcript.turns import last_question, last_turn
-from langchain_tokenwindow.window.conversation import Conversation, Joined
+from langchain_tokenwindow.stores.conversation import StoredTranscript
+from langchain_tokenwindow.transcript.entries import Transcript
+from langchain_tokenwindow.transcript.lists import ListTranscript
 from langchain_tokenwindow.window.request import Request
 
 
 def continued(
     head: list[BaseMessage],
-    conversation: Conversation,
+    transcript: Transcript,
     added: Sequence[BaseMessage] = (),
-    tail: Sequence[BaseMessage] = (),
-    *,
-    partial: bool = False,
+    **fields: Any,
 ) -> Request:
-    """The conversation with messages added. Its last turn, and `tail`, are the current turn."""
-    conversation = copy(conversation)
-    messages = Joined(conversation.messages, len(conversation.messages), added)
-    conversation.messages, split = messages, last_turn(messages)
-    return Request(head, conversation, split, [*messages[split:], *tail], partial=partial)
+    """The request for a conversation with messages added."""
+    if isinstance(transcript, StoredTranscript):
+        fields |= {"store": transcript.store, "session_id": transcript.session_id}
+        return Request.continuing(head, transcript.extended(added), **fields)
+    return Request.continuing(head, ListTranscript([*transcript, *added]), **fields)
 
 
-def history_alone(
-    head: list[BaseMessage], conversation: Conversation, question: BaseMessage | None = None
-) -> Request:
+def history_alone(head: list[BaseMessage], transcript: Transcript, **fields: Any) -> Request:
     """All of the conversation as history, for a question that is asked out of sight."""
-    messages = conversation.messages
-    if question is None and (asked := last_question(messages)) is not None:
-        question = messages[asked]
-    return Request(head, conversation, len(messages), [], question, partial=True)
+    return continued(head, transcript, turn_start=len(transcript), partial=True, **fields)

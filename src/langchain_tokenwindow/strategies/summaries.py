@@ -8,7 +8,6 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.stores import BaseStore
 
-from langchain_tokenwindow.bridge import call
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.transcript.messages import plain_text, role
@@ -77,7 +76,7 @@ class Summaries:
         elif self._cache is None:
             self._local.put(self._key(covers), value, 256 + len(value))
         else:
-            call(self._cache.mset, self._cache.amset, [(self._key(covers), value)])
+            self._cache.mset([(self._key(covers), value)])
         return summary
 
     def _adopt(self, summary: Summary) -> Summary:
@@ -100,7 +99,7 @@ class Summaries:
             if self._cache is None:
                 values = [self._local.get(key) for key in keys]
             else:
-                values = call(self._cache.mget, self._cache.amget, keys)
+                values = self._cache.mget(keys)
             if value := next(filter(None, values), None):
                 self._consider(Summary(**json.loads(value)))
                 return

@@ -11,7 +11,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.stores import BaseStore
 
-from langchain_tokenwindow.bridge import call
+from langchain_tokenwindow.bridge import call, run
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting import read_overflow
 from langchain_tokenwindow.models.chains import Step, rebuild
@@ -25,7 +25,7 @@ from langchain_tokenwindow.strategies.base import (
 )
 from langchain_tokenwindow.strategies.summaries import CACHE_BYTES, Summaries, Summary
 from langchain_tokenwindow.transcript.messages import plain_text, role
-from langchain_tokenwindow.transcript.quoting import clip_text, quote_messages, quote_summary
+from langchain_tokenwindow.transcript.quoting import Line, clip_text, quote_messages, quote_summary
 
 logger = logging.getLogger(__name__)
 
@@ -138,10 +138,14 @@ class Summarize(Strategy):
     def _ask(
         self, model: Step, previous: str, lines: list[tuple[str, str]], allowance: int, past: Past
     ) -> str:
-        record = (previous and quote_summary(previous)) + quote_messages(lines)
+        record = (previous and quote_summary(previous)) + quote_messages(
+            Line(f"<{who}>", text) for who, text in lines
+        )
         request = f"{record}Write the new summary in at most {allowance * 3 // 4} tokens."
         messages = [SystemMessage(self.prompt), HumanMessage(request)]
-        reply = call(model.invoke, model.ainvoke, messages, _config(past), timeout=self.timeout)
+        reply = run(
+            call(model.invoke, model.ainvoke, messages, _config(past), timeout=self.timeout)
+        )
         text = reply.text if isinstance(reply, BaseMessage) else reply
         if not isinstance(text, str):
             raise TypeError(f"the summariser returned {type(reply).__name__}, not text")

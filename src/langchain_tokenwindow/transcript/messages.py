@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import (
     AIMessage,
@@ -14,6 +14,11 @@ from langchain_core.messages import (
     message_chunk_to_message,
 )
 from langchain_core.prompt_values import PromptValue
+
+M = TypeVar("M", bound=BaseMessage)
+
+RECEIPT = "tokenwindow"
+"""The key of a message's `response_metadata` that this package writes under."""
 
 _ROLES = {
     "human": "user",
@@ -31,26 +36,33 @@ _ROLES = {
     "FunctionMessageChunk": "tool",
 }
 _MEDIA = ("image", "audio", "video", "file", "document")
+_PRIVATE = ("reasoning", "thinking")
 
 
 def as_messages(value: Any) -> list[BaseMessage]:
     """Turn a prompt value, text, a message or an iterable of message-likes into a new list."""
+    return with_types(value)[0]
+
+
+def with_types(value: Any) -> tuple[list[BaseMessage], set[type]]:
+    """`as_messages`, and the classes of the messages, which it has to look at in any case."""
     if isinstance(value, list):
         items = value
     elif isinstance(value, PromptValue):
         items = value.to_messages()
     elif isinstance(value, str):
-        return [HumanMessage(value)]
+        items = [HumanMessage(value)]
     elif isinstance(value, BaseMessage | Mapping) or _is_pair(value):
         items = [value]
     elif isinstance(value, Iterable) and not isinstance(value, bytes):
         items = list(value)
     else:
         raise TypeError(f"Expected messages, text or a prompt value, got {type(value).__name__}.")
-    if all(issubclass(kind, BaseMessage) for kind in set(map(type, items))):
-        return list(items)
+    types: set[type] = set(map(type, items))
+    if all(issubclass(kind, BaseMessage) for kind in types):
+        return list(items), types
     try:
-        return convert_to_messages(items)
+        return with_types(convert_to_messages(items))
     except NotImplementedError as error:
         raise TypeError(str(error)) from error
 
@@ -70,6 +82,29 @@ def whole(message: BaseMessage) -> BaseMessage:
         return message
     # LangChain's conversion leaves a chunk's extra fields behind.
     return message_chunk_to_message(message).model_copy(update=message.model_extra)
+
+
+def copy_message(message: M) -> M:
+    """A copy that can be changed, at any depth, without changing the original."""
+    fields = vars(message).items()
+    return message.model_copy(
+        update={name: copy_data(value) for name, value in fields if type(value) in (list, dict)}
+    )
+
+
+def copy_data(value: Any) -> Any:
+    """A copy of nested lists and dicts. It shares their strings, so it is quick and small."""
+    if type(value) is list:
+        return [item if type(item) is str else copy_data(item) for item in value]
+    if type(value) is dict:
+        return {key: item if type(item) is str else copy_data(item) for key, item in value.items()}
+    return value
+
+
+def receipt_of(message: BaseMessage) -> Mapping[str, Any]:
+    """What the window noted on a reply. It may come from a client, so check each value's type."""
+    receipt = message.response_metadata.get(RECEIPT)
+    return receipt if isinstance(receipt, Mapping) else {}
 
 
 def role(message: BaseMessage) -> str:
@@ -102,4 +137,19 @@ def _block_text(block: str | dict[str, Any]) -> str:
         return str(block.get("refusal", ""))
     if "type" not in block or kind == "json":
         return json.dumps(block, ensure_ascii=False, default=str)
-    return next((f"[{media}]" for media in _MEDIA if media in kind), "")
+    # Search results, documents and Anthropic's own tool results hold their text further in.
+    source = block["source"] if isinstance(block.get("source"), dict) else {}
+    inner = source.get("data") if source.get("type") == "text" else source.get("content")
+    inner = block["value"] if kind == "non_standard" else inner or block.get("content")
+    if inner and kind not in _PRIVATE:
+        parts = inner if isinstance(inner, list) else [inner]
+        texts = [block.get("title"), *(_block_text(p) for p in parts if isinstance(p, str | dict))]
+        return "".join(f"{text}\n" for text in texts if text)
+    return next((f"[{media}{_file_name(block)}]" for media in _MEDIA if media in kind), "")
+
+
+def _file_name(block: dict[str, Any]) -> str:
+    """A space and the file's name, in whichever provider's spelling, or nothing."""
+    holders = [block, *(inner for inner in block.values() if isinstance(inner, dict))]
+    names = (holder.get(key) for holder in holders for key in ("filename", "title", "name"))
+    return next((f" {name}" for name in names if name and isinstance(name, str)), "")

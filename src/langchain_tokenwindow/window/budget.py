@@ -1,127 +1,151 @@
-"""How many tokens a request to one model may take."""
+"""How many tokens a request to one model may take, and how a refusal lowers that."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from time import monotonic
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from langchain_tokenwindow.counting import Overflow, RequestCounter, TokenCounter, margin
+from langchain_tokenwindow.counting import Overflow, RequestCounter
+from langchain_tokenwindow.counting.anchor import Anchor
+from langchain_tokenwindow.window.options import Options
+from langchain_tokenwindow.window.receipt import CEILING_SECONDS, Learned
 
 _RESERVE_STEP = 256  # The budget moves in steps, since each move may shift the cut.
-_GUESS_SECONDS = 3600
-REPORTED = "after an overflow that the provider reported"
+_UNSEEN_SHARE = 8  # A partial request leaves this fraction of a model's room for the rest.
 
 
-@dataclass(frozen=True)
-class Budget:
+class Limit(NamedTuple):
+    """One bound on a request, in billed tokens."""
+
     tokens: int
-    """As billed."""
     source: str
-    """Which limit set it, in the words of an error message."""
+    """What set it, in the words of an error message."""
 
 
-@dataclass(kw_only=True)
-class Target:
-    """A model that requests are fitted for: its counter, its limits and what its errors taught."""
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """All the bounds on one request.
 
-    counter: TokenCounter
-    max_input_tokens: int | None
-    context_window: int | None
-    reserve: int | None
-    _stated_window: int | None = None
-    _ceiling: int = 0
-    _ceiling_until: float = 0.0
+    Attributes:
+        counter: Counts for the model that is called.
+        options: The window's options.
+        learned: What this conversation's refusals have shown.
+        anchor: What this conversation's last bill has shown.
+        unbilled: The tokens of the request that no bill has covered, or `None` for all.
+        partial: True if more will be added to the request out of sight.
+        longest_reply: Gives the conversation's longest reply. It is asked only if that matters.
+    """
 
-    def check(self) -> None:
-        """Fail now if no request could ever be fitted."""
-        budget = self.budget(self.counter.for_call())
-        if budget.tokens <= 0:
-            raise ValueError(
-                f"No room is left for input: {budget.source}. Lower the model's max_tokens or "
-                "reserve=, or raise context_window=."
-            )
+    counter: RequestCounter
+    options: Options
+    learned: Learned = Learned()  # noqa: RUF009 (frozen)
+    anchor: Anchor = Anchor()  # noqa: RUF009 (frozen)
+    unbilled: int | None = None
+    partial: bool = False
+    longest_reply: Callable[[], int] = int
 
-    def budget(self, meter: RequestCounter, longest_reply: Callable[[], int] = int) -> Budget:
-        """The least of all limits. `longest_reply` is asked only if it could matter."""
-        if meter.server_side_history:
+    @cached_property
+    def limit(self) -> Limit:
+        """The least of all the bounds.
+
+        Raises:
+            ValueError: If no bound is known, or the provider holds the history.
+        """
+        if self.counter.server_side_history:
             raise ValueError(
                 "This model keeps the history on the provider's side (use_previous_response_id), "
                 "where trimming has no effect. Turn that off to use a TokenWindow."
             )
-        own = self.max_input_tokens
-        model = self.model_budget(meter, longest_reply, own)
-        if model is not None and (own is None or model.tokens < own):
-            return model
-        if own is None:
+        limits = [Limit(own, "max_input_tokens")] if (own := self.options.max_input_tokens) else []
+        limits += [Limit(self._less_margin(most), source) for most, source in self._model_limits]
+        if ceiling := self.learned.ceiling:
+            limits.append(Limit(self.anchor.expected(ceiling), "after the provider's refusal"))
+        if not limits:
             raise ValueError(
-                f"The context window of {self.counter.model_name or 'this model'} is not known. "
+                f"The context window of {self.counter.spec.name or 'this model'} is not known. "
                 "Pass context_window= (or max_input_tokens=) to TokenWindow."
             )
-        return Budget(own, "max_input_tokens")
+        return min(limits, key=lambda limit: limit.tokens)
 
-    def model_budget(
-        self,
-        meter: RequestCounter,
-        longest_reply: Callable[[], int] = int,
-        enough: int | None = None,
-    ) -> Budget | None:
-        """The least of the model's own limits. Above `enough`, any figure above it will do."""
+    @cached_property
+    def nominal(self) -> int:
+        """The budget without the margin and the anchor, which move from turn to turn.
 
-        def less_margin(tokens: int) -> int:
-            return max(0, tokens - margin(max(tokens, 0), meter.exact))
-
-        options = []
-        if cap := meter.spec.limits.input_cap:
-            options.append(Budget(less_margin(cap), f"the model's input cap of {cap}"))
-        if window := self._window(meter):
-            if enough is not None and enough <= less_margin(window - window // 2):
-                longest_reply = int  # It cannot matter, and finding it reads the whole history.
-            reserve = self._reserve(meter, window, longest_reply)
-            source = (
-                f"a context window of {window}, less a margin and reserve={reserve} for the reply"
-            )
-            options.append(Budget(less_margin(window - reserve), source))
-        if monotonic() < self._ceiling_until:
-            options.append(Budget((self._ceiling), REPORTED))
-        return min(options, key=lambda option: option.tokens, default=None)
-
-    def correct(self, meter: RequestCounter, overflow: Overflow, sent: int) -> int | None:
-        """Take the limit from the refusal of a request that was counted as `sent` raw tokens.
-
-        Returns how many raw tokens to try instead, unless that limit explains the refusal.
+        Blocks and allowances are shares of this, so that they hold still.
         """
-        limit, count = overflow.limit, overflow.count
+        bounds = [self.options.max_input_tokens, self.learned.ceiling]
+        bounds += [tokens for tokens, _ in self._model_limits]
+        return min(filter(None, bounds), default=0)
+
+    def check(self) -> None:
+        """Raise `ValueError` if no request could ever be fitted."""
+        if self.limit.tokens <= 0:
+            raise ValueError(
+                f"No room is left for input: {self.limit.source}. Lower the model's max_tokens or "
+                "reserve=, or raise context_window=."
+            )
+
+    def after(self, overflow: Overflow, sent: int) -> Learned:
+        """What is known once a request that was counted as `sent` tokens has been refused."""
+        learned, limit, count = self.learned, overflow.limit, overflow.count
         if limit and not count and overflow.excess:
             count = limit + overflow.excess
-        self._stated_window = limit or self._stated_window
-        stated = self.model_budget(meter) if limit else None
-        if limit and stated and count and count > (sent):
+        if limit and overflow.kind == "input":
+            learned = replace(learned, input_cap=limit)
+        elif limit:
+            learned = replace(learned, window=limit)
+        stated = replace(self, learned=learned).limit.tokens if limit else None
+        expected = self.anchor.expected(sent)
+        if limit and stated and count and count > expected:
             # The miscount may be a proportion or a fixed overhead: allow for the worse.
-            scaled = stated.tokens * sent // count
-            shifted = stated.tokens - int((count - sent) * min(1, 2 * limit / sent))
-            return min(max(min(scaled, shifted), scaled // 2), sent - 1)
-        if stated and stated.tokens < (sent) and (count or meter.exact):
-            return None
-        if stated and stated.tokens < sent:
-            return int(stated.tokens * 0.7)
-        if overflow.excess and overflow.excess < sent:
-            return int((sent - overflow.excess) * 0.8)
-        return sent // 2
+            scaled = stated * sent // count
+            shifted = stated - int((count - sent) * min(1, 2 * limit / sent))
+            ceiling = min(max(min(scaled, shifted), scaled // 2), sent - 1)
+        elif stated is not None and stated < expected:
+            if count or self.counter.exact:
+                return learned  # The stated limit explains the refusal.
+            ceiling = int(self.anchor.most(stated) * 0.7)
+        elif overflow.excess and overflow.excess < sent:
+            ceiling = int((sent - overflow.excess) * 0.8)
+        else:
+            ceiling = sent // 2
+        return replace(learned, ceiling=max(ceiling, 1), until=int(time.time()) + CEILING_SECONDS)
 
-    def remember(self, ceiling: int) -> None:
-        """Keep to a ceiling that worked. It may be down to one odd request, so it lapses."""
-        self._ceiling, self._ceiling_until = ceiling, monotonic() + _GUESS_SECONDS
+    @cached_property
+    def _model_limits(self) -> list[Limit]:
+        known, limits = self.counter.spec.limits, []
+        if cap := least(known.input_cap, self.learned.input_cap):
+            limits.append(Limit(cap, f"the model's input cap of {cap}"))
+        if window := least(self.options.context_window or known.window, self.learned.window):
+            reserve = self._reserve(window)
+            source = f"a context window of {window}, less a margin and reserve={reserve}"
+            limits.append(Limit(max(window - reserve, 0), f"{source} for the reply"))
+        if self.partial:
+            return [Limit(tokens - tokens // _UNSEEN_SHARE, source) for tokens, source in limits]
+        return limits
 
-    def _window(self, meter: RequestCounter) -> int | None:
-        window = self.context_window or meter.spec.limits.window
-        return min(filter(None, (window, self._stated_window)), default=None)
+    def _less_margin(self, tokens: int) -> int:
+        unbilled = tokens if self.unbilled is None else self.unbilled
+        margin = self.anchor.margin(tokens, exact=self.counter.exact, unbilled=unbilled)
+        return max(0, tokens - margin)
 
-    def _reserve(self, meter: RequestCounter, window: int, longest_reply: Callable[[], int]) -> int:
-        if self.reserve is not None:
-            return self.reserve
-        if meter.max_output:
-            return meter.max_output
+    def _reserve(self, window: int) -> int:
+        """The room to leave for the reply."""
+        if self.options.reserve is not None:
+            return self.options.reserve
+        if self.counter.max_output:
+            return self.counter.max_output
         floor = min(max(window // 16, 512), 4096, window // 4)
-        longest = -(-longest_reply() // _RESERVE_STEP) * _RESERVE_STEP
+        # No reserve is over half the window, so under a lower cap the longest reply cannot matter.
+        if (self.options.max_input_tokens or window) <= window // 3:
+            return floor
+        longest = -(-self.longest_reply() // _RESERVE_STEP) * _RESERVE_STEP
         if longest <= max(floor, _RESERVE_STEP):
             return floor
-        return min(longest, meter.spec.limits.output_cap or longest, window // 2)
+        return min(longest, self.counter.spec.limits.output_cap or longest, window // 2)
+
+
+def least(*limits: int | None) -> int | None:
+    """The lowest of the limits that are known."""
+    return min(filter(None, limits), default=None)

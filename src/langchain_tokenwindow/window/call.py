@@ -1,20 +1,23 @@
-"""One model call: fit it, refit once if the provider reports an overflow, learn from the reply."""
+"""One model call: fit it, send it, and refit once if the provider refuses it for its size."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.counting import read_overflow
+from langchain_tokenwindow import bridge
+from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.counting import Overflow, read_overflow
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.strategies.base import Past
-from langchain_tokenwindow.window.budget import REPORTED, Budget
-from langchain_tokenwindow.window.fitting import Fitter, Policy
+from langchain_tokenwindow.strategies.base import BuiltinStrategy
+from langchain_tokenwindow.transcript.media import count_pictures
+from langchain_tokenwindow.transcript.messages import copy_message
+from langchain_tokenwindow.transcript.repair import is_signature_error
+from langchain_tokenwindow.window.fitting import Fitted, Fitter
+from langchain_tokenwindow.window.receipt import Learned, with_receipt
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
 
@@ -24,10 +27,27 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_UNSEEN_SHARE = 8  # A partial request leaves this fraction of the model's room for the rest.
-
 
 class Call:
+    """One request on its way to one model. Every adapter goes through this.
+
+    Args:
+        window: How to fit.
+        request: What to fit.
+        model: The bare chat model that is called; by default the window's own.
+        settings: The call's keywords, such as `tools`.
+        config: The turn's config.
+        learned: What refusals have shown, in place of what the last receipt says.
+
+    Example:
+        call = Call(window, Request.of(messages), model)
+        reply = call.stamp((yield from call.send(model.invoke, model.ainvoke)))
+        yield from call.answered(reply)
+    """
+
+    fitted: Fitted
+    """The last fit."""
+
     def __init__(
         self,
         window: "TokenWindow",
@@ -35,85 +55,123 @@ class Call:
         model: Step | None = None,
         settings: Mapping[str, Any] | None = None,
         config: RunnableConfig | None = None,
+        *,
+        learned: Learned | None = None,
     ) -> None:
-        self._window, self._request, self._model, self.config = window, request, model, config
-        self._settings = settings or {}
-        self._target = window.target(model)
-        self._messages: list[BaseMessage] = []
-        self._sent = 0
-        self._ceiling: int | None = None
-        self._opaque = False
-
-    def fit(self) -> Fit:
-        fit = self.draft(self._window.policy)
-        if self._window.on_fit:
-            self._window.on_fit(fit)
-        return fit
-
-    def draft(self, policy: Policy) -> Fit:
-        """A fit that `on_fit` is not told of."""
-        window, request, target = self._window, self._request, self._target
-        self._meter = meter = target.counter.for_call(None, self._settings)
-        budget = target.budget(meter, partial(request.conversation.longest_reply, meter.text))
-        if request.partial and budget.tokens != target.max_input_tokens:
-            budget = replace(budget, tokens=budget.tokens - budget.tokens // _UNSEEN_SHARE)
-        if self._ceiling is not None and (self._ceiling) < budget.tokens:
-            budget = Budget((self._ceiling), REPORTED)
-        make_past = partial(
-            Past,
-            allowance=0,
-            count=meter.text,
-            memo=dict,
-            model=window.chat_model or self._model,
+        self._window, self._model, self._request = window, model, request
+        counter, options = window.for_call(model, settings or {})
+        self._fitter = Fitter(
+            request=request,
+            counter=counter,
+            options=options,
+            model=window.chat_model or model,
             capacity=window.capacity,
-            config=self.config,
+            config=config,
+            learned=learned,
         )
-        fitter = Fitter(request, meter, budget, policy, make_past)
-        fit = fitter.fit()
-        self._sent, self._opaque = fitter.raw_tokens, meter.exact and not fit.exact
+
+    def leaves_out(self) -> bool:
+        """Whether a fit would drop or clip anything. No strategy is asked."""
+        return self._fitter.leaves_out()
+
+    def fit(self, warning: str | None = None) -> Steps[Fit]:
+        """Fit the request, and tell the window's `on_fit`."""
+        self.fitted = yield from self._fitter.fit()
+        fit = self.fitted.fit
+        if warning:
+            fit = replace(fit, warnings=[*fit.warnings, warning])
+        if on_fit := self._window.options.on_fit:
+            shown = fit
+            if self._request.transcript.shared:
+                messages, recalled = (
+                    list(map(copy_message, m)) for m in (fit.messages, fit.recalled)
+                )
+                shown = replace(fit, messages=messages, recalled=recalled)
+            on_fit(shown)
         return fit
 
-    def refit(self, error: Exception) -> Fit:
-        """Fit again after an overflow. Any other error is raised."""
-        if not self._correct(error):
-            raise error
+    def send(
+        self,
+        blocking: Callable[[list[BaseMessage]], T],
+        awaitable: Callable[[list[BaseMessage]], Awaitable[T]],
+    ) -> Steps[T]:
+        """Fit, and pass the messages to whichever twin suits the caller.
+
+        The twins must call the model and nothing else, as their errors are taken for the model's.
+        """
+        messages = (yield from self.fit()).messages
         try:
-            return self.fit()
-        except ContextBudgetError as too_big:
-            raise too_big from error
+            return (yield from bridge.call(blocking, awaitable, messages))
+        except Exception as error:
+            if (warning := self._learn(error)) is None:
+                raise
+            try:
+                smaller = (yield from self.fit(warning)).messages
+            except ContextBudgetError as too_big:
+                raise too_big from error
+            if smaller == messages:
+                raise
+        logger.warning("%s", warning)
+        return (yield from bridge.call(blocking, awaitable, smaller))
 
-    def failed(self, error: Exception) -> None:
-        """Learn from an overflow of a request that cannot be sent again from here."""
-        if self._correct(error):
-            self.answered(None)
+    def lesson(self, error: Exception) -> Learned | None:
+        """What a model's error shows about its limits, or `None` if it is about something else."""
+        overflow = read_overflow(error, self.fitted.fit.messages)
+        is_ours = isinstance(error, ContextBudgetError)
+        return None if overflow is None or is_ours else self._lesson(overflow)[0]
 
-    def _correct(self, error: Exception) -> bool:
-        overflow = None if isinstance(error, ContextBudgetError) else read_overflow(error)
-        if overflow is not None:
-            logger.warning("The provider reported an overflow, so the budget is lowered: %s", error)
-            self._ceiling = self._target.correct(self._meter, overflow, int(self._sent))
-        return overflow is not None
+    def stamp(self, reply: T) -> T:
+        """A reply, or the first chunk of one, with its receipt. Other values pass unchanged."""
+        return with_receipt(reply, self.fitted.receipt) if isinstance(reply, AIMessage) else reply
 
-    def answered(self, reply: object) -> None:
+    def answered(self, reply: object) -> Steps[None]:
+        """Take note of a whole reply, and start any work for the next cut in the background."""
         if isinstance(reply, AIMessage):
-            self._target.counter.observe(reply, self._model)
-        # A file that was bigger than it looked says nothing about the next request.
-        if self._ceiling is not None and not self._opaque:
-            self._target.remember(self._ceiling)
+            self._window.observe(reply, self._model)
+            if self.prepares:
+                yield from self._fitter.prepare(self.fitted, reply)
 
-    def prepared(self) -> Self:
-        """Fit, ready to send."""
-        self._messages = self.fit().messages
-        return self
+    @property
+    def prepares(self) -> bool:
+        """Whether any strategy works ahead of the cut."""
+        strategies = self._window.options.strategies
+        return any(isinstance(s, BuiltinStrategy) and s.prepares for s in strategies)
 
-    def send(self, send: Callable[[list[BaseMessage]], T]) -> T:
-        try:
-            return send(self._messages)
-        except Exception as error:
-            return send(self.refit(error).messages)
+    def _learn(self, error: Exception) -> str | None:
+        """Make the next fit avoid a refusal. Gives the warning, or `None` for any other error."""
+        if isinstance(error, ContextBudgetError):
+            return None
+        if overflow := read_overflow(error, self.fitted.fit.messages):
+            learned, warning = self._lesson(overflow)
+            self._fitter = replace(self._fitter, learned=learned)
+            return warning
+        if is_signature_error(error):
+            self._fitter = replace(self._fitter, drop_thinking=True)
+            return "The provider refused a thinking block, so the request was sent without any."
+        return None
 
-    async def asend(self, send: Callable[[list[BaseMessage]], Awaitable[T]]) -> T:
-        try:
-            return await send(self._messages)
-        except Exception as error:
-            return await send((await offload(self.refit, error)).messages)
+    def _lesson(self, overflow: Overflow) -> tuple[Learned, str]:
+        budget, fit, receipt = self._fitter.budget, self.fitted.fit, self.fitted.receipt
+        learned, fewer = budget.learned, "so this conversation's oldest are left out"
+        if overflow.kind == "bad_media":
+            start = max(self.fitted.planner.rounds.newest(), self._request.opening.start)
+            warning = f"The provider rejected a picture or a file, {fewer}."
+            return replace(learned, media_from=start), warning
+        if overflow.kind == "pictures":
+            sent = sum(map(count_pictures, fit.messages))
+            most = overflow.limit if overflow.limit and overflow.limit < sent else sent // 2
+            warning = f"The provider takes fewer pictures than were sent, {fewer}."
+            return replace(learned, pictures=max(most, 1)), warning
+        if overflow.kind == "bytes":
+            sent = sum(len(str(message.content)) for message in fit.messages)
+            if sent > 16 * fit.tokens:  # Far more than its text could be, so it is the media.
+                warning = f"The request's pictures and files were too many bytes, {fewer}."
+                return replace(learned, bytes=min(overflow.limit or sent, sent * 2 // 3)), warning
+            overflow = Overflow()
+        learned = budget.after(overflow, receipt.get("counted", fit.tokens))
+        if learned.ceiling != budget.learned.ceiling or overflow.kind == "input":
+            advice = f"max_input_tokens={replace(budget, learned=learned).limit.tokens}"
+        else:
+            advice = f"context_window={learned.window}"
+        refused = f"The provider refused a request of {fit.tokens} tokens as too long"
+        return learned, f"{refused}. To avoid the retry, pass {advice} to TokenWindow."

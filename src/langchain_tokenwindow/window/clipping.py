@@ -1,148 +1,221 @@
-"""Shortening a turn that is too big by itself: clip its results, then drop its oldest rounds."""
+"""Shortening a tool round that is too big to be sent whole."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.counting import RequestCounter
-from langchain_tokenwindow.transcript.messages import plain_text, role
-from langchain_tokenwindow.transcript.quoting import clip_text
-from langchain_tokenwindow.transcript.turns import last_question
-from langchain_tokenwindow.window.ledger import block_cut
+from langchain_tokenwindow.transcript.entries import kind_of
+from langchain_tokenwindow.transcript.media import is_media, without_media
+from langchain_tokenwindow.transcript.messages import plain_text
+from langchain_tokenwindow.transcript.quoting import keep_ends
 
-_STEP = 0.7
-_SMALLEST_CLIP = 16
-KEPT_SHARE = 8  # Rounds are dropped before a result is cut below this fraction of the room.
+Hint = Callable[[int], str]
 
-
-@dataclass
-class Turn:
-    """A view of one turn, or of several."""
-
-    messages: list[BaseMessage]
-    tokens: int
-    dropped: int = 0
-    clipped: int = 0
-    crowded: bool = False
-    """The turn gave up so much that old turns may not have the space that this left."""
+_FEWEST_CHARACTERS = 60  # What each text keeps while there is anything else to give up.
+_SMALLEST_BLOCK = 400  # Rather than cut every block below this, later blocks are left out.
+_MOST_CHARACTERS_A_TOKEN = 16  # On average over a long text. Spares counting all of a huge one.
+_ARGUMENTS = ("input", "args", "arguments")
 
 
-class Shrinker:
-    """Gives ever smaller views of a turn.
+def clip_round(
+    messages: list[BaseMessage],
+    count: Callable[[list[BaseMessage]], int],
+    *,
+    aim: int,
+    most: int,
+    position: int | None = None,
+) -> list[BaseMessage]:
+    """A shorter copy of a round, or the shortest there is if none is short enough.
 
-    The views come from a fixed series that depends on `room` and `block` alone, so a turn that
-    grows by a round mostly gets the same view with that round added.
+    The results' text goes first, then their pictures, then the assistant's own arguments, and
+    last its thinking. Each text keeps its head and tail.
+
+    Args:
+        messages: An assistant's message and the results of its calls.
+        count: Gives the tokens of messages.
+        aim: The tokens to come down to, if cutting the results' text is enough for that.
+        most: The tokens that the round may take at all.
+        position: The first message's position, if markers should name the history tools.
     """
+    bare = [without_media(message) for message in messages]
+    wordless = [_without_blocks(message) for message in bare]
+    for given, calls_too in ((messages, False), (bare, False), (bare, True), (wordless, True)):
+        fewest = _FEWEST_CHARACTERS * len(given) if given is messages else 0
+        shortest = _shorten(given, fewest, calls_too, position)
+        if (least := count(shortest)) > most:
+            continue
+        target = min(max(aim, least + aim // 2), most)
+        characters = min(sum(map(_message_length, given)), target * _MOST_CHARACTERS_A_TOKEN)
+        while characters > fewest:
+            view = _shorten(given, characters, calls_too, position)
+            if (tokens := count(view)) <= target:
+                return view
+            characters = int(characters * 0.98 * (target - least) / (tokens - least))
+        break
+    return shortest
 
-    def __init__(
-        self, messages: list[BaseMessage], meter: RequestCounter, room: int, block: int
-    ) -> None:
-        self._meter, self._room, self._block = meter, room, block
-        self._messages = messages
-        self._costs = meter.messages(messages)
-        question = last_question(messages)
-        self._first = 0 if question is None else question + 1
-        self.whole = Turn(messages, sum(self._costs))
-        self.question_tokens = sum(self._costs[: self._first])
 
-    def within(self, tokens: int) -> Turn:
-        """The fullest view that fits, or else the smallest there is."""
-        turn = self.whole
-        if turn.tokens > tokens and self._first < len(self._messages):
-            for turn in self._views(tokens):
-                if turn.tokens <= tokens:
-                    break
-        return turn
+def share_out(wanted: Sequence[int], total: int) -> list[int]:
+    """Meet the smallest claims in full, and split what is left among the rest."""
+    shares = [0] * len(wanted)
+    for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        shares[index] = max(0, min(wanted[index], total // (len(wanted) - served)))
+        total -= shares[index]
+    return shares
 
-    def _views(self, tokens: int) -> Iterator[Turn]:
-        roles = [role(message) for message in self._messages]
-        after_first = range(self._first + 1, len(roles))
-        rounds = [self._first, *(i for i in after_first if roles[i] == "assistant")]
-        caps = [max(self._room, 0)]
-        while caps[-1] > _SMALLEST_CLIP:
-            caps.append(int(caps[-1] * _STEP))
 
-        results = ("tool", "user")
+def _shorten(
+    messages: list[BaseMessage], characters: int, calls_too: bool, position: int | None
+) -> list[BaseMessage]:
+    """The round with that many characters shared among its results."""
+    kinds = ("r", "a", "c", "A", "C") if calls_too else ("r",)
+    lengths = [_message_length(m) if kind_of(m) in kinds else 0 for m in messages]
+    view = list(messages)
+    for index, share in enumerate(share_out(lengths, characters)):
+        if share < lengths[index]:
+            message, hint = view[index], _hint(None if position is None else position + index)
+            if isinstance(message, AIMessage):
+                update = _shorter_reply(message, share)
+            else:
+                update = {"content": _shorter(message.content, share, hint)}
+            if any(value != getattr(message, name) for name, value in update.items()):
+                view[index] = message.model_copy(update=update)
+    return view
 
-        def offsets(cap: int) -> list[int]:
-            capped = zip(roles, self._costs, strict=True)
-            totals = [0, *accumulate(min(c, cap) if r in results else c for r, c in capped)]
-            return [totals[start] - totals[self._first] for start in (*rounds, len(roles))]
 
-        free = tokens - self.question_tokens
-        for cap in caps[1:] or caps:
-            if (planned := offsets(cap))[-1] <= free:
-                yield self._view(self._first, cap, rounds[-1])
-            if cap <= self._room // KEPT_SHARE:
-                break
-        # The plan leaves out each message's framing, so a view may come out a little over.
-        while (drop := block_cut(planned, free, self._block)) < len(rounds) - 1:
-            yield self._view(rounds[drop], cap, rounds[-1])
-            free = planned[-1] - planned[drop] - 1
-        for cap in caps:
-            yield self._view(rounds[-1], cap, rounds[-1])
-        for cap in caps:
-            yield self._view(rounds[-1], cap, None)
+def _hint(position: int | None) -> Hint:
+    if position is None:
+        return lambda offset: ""
+    return lambda offset: f"; use search_history, or read_history(ref={position}, offset={offset})"
 
-    def _view(self, start: int, cap: int, newest: int | None) -> Turn:
-        """Rounds from `start`. The assistant's own words and the media in the `newest` round are
-        spared, unless that is None."""
-        view = self._messages[: self._first]
-        view += [m for m in self._messages[self._first : start] if role(m) == "system"]
-        clipped = 0
-        for index in range(start, len(self._messages)):
-            short = message = self._messages[index]
-            if self._costs[index] > cap:
-                if role(message) == "tool":
-                    spare_media = newest is not None and index >= newest
-                    short = self._clip_result(message, cap, spare_media)
-                elif role(message) == "user":
-                    short = self._clip_inline_results(message, cap)
-                elif newest is None and isinstance(message, AIMessage):
-                    short = self._clip_reply(message, cap)
-            clipped += short is not message
-            view.append(short)
-        dropped = len(self._messages) - len(view)
-        crowded = bool(dropped) or cap < self._room // 2
-        return Turn(view, sum(self._meter.messages(view)), dropped, clipped, crowded)
 
-    def _clip_result(self, message: BaseMessage, cap: int, spare_media: bool) -> BaseMessage:
-        text = plain_text(message)
-        short = clip_text(text, cap, self._meter.text)
-        if short == text and (spare_media or isinstance(message.content, str)):
-            return message
-        return message.model_copy(update={"content": short})
+def _shorter(value: Any, characters: int, hint: Hint) -> Any:
+    """Content with about that much text, in blocks of the same types and with the same marks."""
+    if _length(value) <= characters:
+        return value
+    if isinstance(value, str):
+        return keep_ends(value, characters, hint)
+    if isinstance(value, list):
+        return _shorter_blocks(value, characters, hint)
+    if key := _text_key(value):
+        return {**value, key: _shorter(value[key], characters, hint)}
+    text = keep_ends(_as_json(value), characters, hint)  # A block of data, which has no text.
+    return {"type": "text", "text": text, **_cache_mark(value)}
 
-    def _clip_inline_results(self, message: BaseMessage, cap: int) -> BaseMessage:
-        """Anthropic's own form, in which results are blocks of a user message."""
-        blocks = [
-            {**block, "content": clip_text(block["content"], cap, self._meter.text)}
-            if isinstance(block, dict) and isinstance(block.get("content"), str)
-            else block
-            for block in message.content
-        ]
-        return (
-            message if blocks == message.content else message.model_copy(update={"content": blocks})
-        )
 
-    def _clip_reply(self, message: AIMessage, cap: int) -> AIMessage:
-        def clip(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: clip(item) for key, item in value.items()}
-            text = value if isinstance(value, str) else str(value)
-            short = clip_text(text, cap, self._meter.text)
-            return value if short == text else short
+def _shorter_blocks(blocks: list[Any], characters: int, hint: Hint) -> list[Any]:
+    """Texts share the characters. If they are too many for that, the later ones are left out."""
+    texts = [at for at, block in enumerate(blocks) if _length(block) and not _is_result(block)]
+    room, kept = characters, 0
+    while kept < len(texts) and (room > 0 or not kept):
+        room -= min(_length(blocks[texts[kept]]), _SMALLEST_BLOCK)
+        kept += 1
+    gone = set(texts[kept:])
+    left = [block for at, block in enumerate(blocks) if at not in gone]
+    shares = share_out(list(map(_length, left)), characters)
+    short = [_shorter(block, share, hint) for block, share in zip(left, shares, strict=True)]
+    if gone:
+        last = texts[kept - 1]  # Nothing before it has gone, so it is in the same place.
+        short[last] = _with_ending(short[last], f"\n[… {len(gone)} more blocks omitted{hint(0)} …]")
+        for at in gone:
+            if (mark := _cache_mark(blocks[at])) and isinstance(short[last], dict):
+                short[last] = {**short[last], **mark}
+    return short
 
-        # Content blocks can repeat the calls in a provider's own form, so only the text is kept.
-        return message.model_copy(
-            update={
-                "content": clip(str(message.text)),
-                "tool_calls": [{**c, "args": clip(c["args"])} for c in message.tool_calls],
-                "invalid_tool_calls": [
-                    {**call, "args": clip(call["args"])} for call in message.invalid_tool_calls
-                ],
-            }
-        )
+
+def _with_ending(value: Any, ending: str) -> Any:
+    """Add to a block's own text, as some providers refuse a plain block among search results."""
+    if isinstance(value, str):
+        return value + ending
+    if isinstance(value, list):
+        return [*value, {"type": "text", "text": ending}]
+    if key := _text_key(value):
+        return {**value, key: _with_ending(value[key], ending)}
+    return {"type": "text", "text": _as_json(value) + ending, **_cache_mark(value)}
+
+
+def _shorter_reply(reply: AIMessage, characters: int) -> dict[str, Any]:
+    """An assistant's fields with its text and its arguments clipped, in each place they are."""
+    calls = [*reply.tool_calls, *reply.invalid_tool_calls]
+    values = [value for call in calls for value in _values(call["args"])]
+    longest = max(share_out([len(reply.text), *(len(str(v)) for v in values)], characters))
+
+    def clip(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clip(item) for key, item in value.items()}
+        text = value if isinstance(value, str) else _as_json(value)
+        return value if (short := keep_ends(text, longest)) is text else short
+
+    arguments = {call["id"]: clip(call["args"]) for call in calls}
+
+    def block_of(block: Any) -> Any:
+        if isinstance(block, str):
+            return clip(block)
+        block = {**block, "text": clip(block["text"])} if "text" in block else block
+        own = arguments.get(block.get("call_id") or block.get("id"))
+        for key in _ARGUMENTS if own is not None else ():
+            if key in block:
+                block = {**block, key: _as_json(own) if isinstance(block[key], str) else own}
+        return block
+
+    content = reply.content
+    return {
+        "content": clip(content) if isinstance(content, str) else list(map(block_of, content)),
+        **{
+            name: [{**call, "args": clip(call["args"])} for call in getattr(reply, name)]
+            for name in ("tool_calls", "invalid_tool_calls")
+        },
+    }
+
+
+def _without_blocks(message: BaseMessage) -> BaseMessage:
+    """An assistant's message as its text and its calls alone."""
+    if not isinstance(message, AIMessage) or not (message.tool_calls or message.text):
+        return message
+    return message.model_copy(update={"content": str(message.text), "additional_kwargs": {}})
+
+
+def _text_key(block: dict[str, Any]) -> str | None:
+    """The field that holds a block's text, or holds the blocks that do."""
+    if block.get("type") == "text" and "data" in block:  # The source of a document.
+        return "data"
+    keys = ("text", "content", "source", "value")
+    found = (
+        key for key in keys if "type" in block and isinstance(block.get(key), str | list | dict)
+    )
+    return next(found, None)
+
+
+def _length(value: Any) -> int:
+    """The characters that clipping could remove from content."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list):
+        return sum(map(_length, value))
+    if not isinstance(value, dict) or is_media(value) or "cachePoint" in value:
+        return 0
+    return _length(value[key]) if (key := _text_key(value)) else len(_as_json(value))
+
+
+def _message_length(message: BaseMessage) -> int:
+    return len(plain_text(message)) if isinstance(message, AIMessage) else _length(message.content)
+
+
+def _values(arguments: Any) -> Iterator[Any]:
+    for value in arguments.values() if isinstance(arguments, dict) else [arguments]:
+        yield from _values(value) if isinstance(value, dict) else [value]
+
+
+def _is_result(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_result"
+
+
+def _cache_mark(block: Any) -> dict[str, Any]:
+    marked = isinstance(block, dict) and "cache_control" in block
+    return {"cache_control": block["cache_control"]} if marked else {}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)

@@ -8,9 +8,8 @@ from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from langchain_tokenwindow.bridge import offload
+from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request
 
@@ -19,16 +18,21 @@ if TYPE_CHECKING:
 
 
 class FittedModel(Runnable[LanguageModelInput, Any]):
-    """Stands where the model stood and adds no run of its own, so traces look the same."""
+    """Stands where the model stood and adds no run of its own, so traces look the same.
+
+    Each reply, or the first chunk of a streamed one, gets the receipt.
+    """
 
     def __init__(self, window: "TokenWindow", model: Step) -> None:
-        window.target(model).check()
+        window.check(model)
         self.window, self.model = window, model
 
     def bind_tools(self, *args: Any, **kwargs: Any) -> Step:
+        """The model's own `bind_tools`, wrapped again."""
         return self.window.wrap(self.model.bind_tools(*args, **kwargs))  # type: ignore[attr-defined]
 
     def with_structured_output(self, *args: Any, **kwargs: Any) -> Step:
+        """The model's own `with_structured_output`, wrapped again."""
         return self.window.wrap(self.model.with_structured_output(*args, **kwargs))  # type: ignore[attr-defined]
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
@@ -37,28 +41,17 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Any:
-        call = self._call(input, config, kwargs)
-        reply = call.send(lambda messages: self.model.invoke(messages, config, **kwargs))
-        self._answered(call, [reply])
-        return reply
+        return run(self._invoke(input, config, kwargs))
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Any:
-        call = await offload(self._call, input, config, kwargs)
-        reply = await call.asend(lambda messages: self.model.ainvoke(messages, config, **kwargs))
-        self._answered(call, [reply])
-        return reply
+        return await arun(self._invoke(input, config, kwargs))
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Any]:
-        def begin(messages: list[BaseMessage]) -> tuple[Any, list[Any]]:
-            stream = self.model.stream(messages, config, **kwargs)
-            return stream, [next(stream)]
-
-        call = self._call(input, config, kwargs)
-        stream, chunks = call.send(begin)
+        call, stream, chunks = run(self._open_stream(input, config, kwargs))
         try:
             yield chunks[0]
             for chunk in stream:
@@ -66,32 +59,50 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
                 yield chunk
         finally:
             stream.close()
-        self._answered(call, chunks)
+        run(self._answered(call, chunks, config))
 
     async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        async def begin(messages: list[BaseMessage]) -> tuple[Any, list[Any]]:
-            stream = self.model.astream(messages, config, **kwargs)
-            return stream, [await anext(stream)]
-
-        call = await offload(self._call, input, config, kwargs)
-        stream, chunks = await call.asend(begin)
+        call, stream, chunks = await arun(self._open_stream(input, config, kwargs))
         # The loop closes an abandoned stream. Closing it here too would race with that at exit.
         yield chunks[0]
         async for chunk in stream:
             chunks.append(chunk)
             yield chunk
-        self._answered(call, chunks)
+        await arun(self._answered(call, chunks, config))
 
     def _call(self, input: Any, config: RunnableConfig | None, settings: dict[str, Any]) -> Call:
-        return Call(
-            self.window, Request.of(as_messages(input)), self.model, settings, config
-        ).prepared()
+        return Call(self.window, Request.of(input), self.model, settings, config)
 
-    def _answered(self, call: Call, chunks: list[Any]) -> Any:
-        reply = (
-            add_ai_message_chunks(*chunks) if isinstance(chunks[0], AIMessageChunk) else chunks[0]
+    def _invoke(self, input: Any, config: RunnableConfig | None, options: Any) -> Steps[Any]:
+        call = self._call(input, config, options)
+        reply = yield from call.send(
+            lambda messages: self.model.invoke(messages, config, **options),
+            lambda messages: self.model.ainvoke(messages, config, **options),
         )
-        call.answered(reply)
+        return (yield from self._answered(call, [call.stamp(reply)], config))
+
+    def _open_stream(
+        self, input: Any, config: RunnableConfig | None, options: Any
+    ) -> Steps[tuple[Call, Any, list[Any]]]:
+        """Read up to the first chunk, as that is when a refusal shows."""
+
+        def first(messages: list[BaseMessage]) -> tuple[Any, Any]:
+            stream = self.model.stream(messages, config, **options)
+            return stream, next(stream)
+
+        async def afirst(messages: list[BaseMessage]) -> tuple[Any, Any]:
+            stream = self.model.astream(messages, config, **options)
+            return stream, await anext(stream)
+
+        call = self._call(input, config, options)
+        stream, chunk = yield from call.send(first, afirst)
+        return call, stream, [call.stamp(chunk)]
+
+    def _answered(self, call: Call, chunks: list[Any], config: RunnableConfig | None) -> Steps[Any]:
+        """Returns the whole reply."""
+        streamed = isinstance(chunks[0], AIMessageChunk) and len(chunks) > 1
+        reply = add_ai_message_chunks(*chunks) if streamed else chunks[0]
+        yield from call.answered(reply)
         return reply

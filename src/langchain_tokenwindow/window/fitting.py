@@ -1,263 +1,336 @@
-"""The fit itself. Every way into the package ends here, so the guarantees are kept in one place."""
+"""The fit: budget, plan, recall, render. Every way into the package ends here."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cache, partial
+from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
 
-from langchain_tokenwindow.counting import RequestCounter
-from langchain_tokenwindow.counting.guess import Guess
-from langchain_tokenwindow.strategies.base import Past, Strategy
-from langchain_tokenwindow.transcript.messages import role
-from langchain_tokenwindow.transcript.repair import repair, without_thinking
-from langchain_tokenwindow.transcript.turns import (
-    last_question,
-    leading_system,
-    opens_turn,
-)
-from langchain_tokenwindow.window.budget import Budget
-from langchain_tokenwindow.window.clipping import KEPT_SHARE, Shrinker, Turn
-from langchain_tokenwindow.window.conversation import Joined
-from langchain_tokenwindow.window.ledger import Ledger
-from langchain_tokenwindow.window.recalling import StandIn, consult, share_out
+from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.counting import Guess, RequestCounter, doubt
+from langchain_tokenwindow.counting.anchor import Anchor
+from langchain_tokenwindow.models.chains import Step
+from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Strategy
+from langchain_tokenwindow.transcript.clock import time_of_question, zone_of
+from langchain_tokenwindow.transcript.entries import Messages, kind_of
+from langchain_tokenwindow.transcript.media import limit_media, without_media
+from langchain_tokenwindow.transcript.repair import finish
+from langchain_tokenwindow.transcript.segments import SEGMENT
+from langchain_tokenwindow.transcript.turns import has_compaction, last_turn
+from langchain_tokenwindow.window.budget import Budget, least
+from langchain_tokenwindow.window.options import Options
+from langchain_tokenwindow.window.plan import Plan, Planner
+from langchain_tokenwindow.window.recalling import Memos, Recalled, consult, markup_tokens
+from langchain_tokenwindow.window.receipt import Learned, last_reply, number
+from langchain_tokenwindow.window.render import View, render, still_sent
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
-from langchain_tokenwindow.window.scratch import Scratches
-from langchain_tokenwindow.window.segments import CACHE_BYTES, Segments
 
-# The most of the budget that strategies may hold back. Tool rounds need room to grow into.
-_HELD_SHARE, _HELD_SHARE_WITH_TOOLS = 0.9, 0.4
-_CACHEABLE = 1024  # No provider caches a shorter prefix.
+_COMPACTING_CLIENTS = ("anthropic", "bedrock", "openai-responses")
+_SAMPLE_CHARACTERS = 8  # For each token of the budget, when a huge question is counted in part.
 
 
 @dataclass(frozen=True)
-class Policy:
-    """A window's choices about what to keep."""
+class Fitted:
+    """A fit, with the receipt for its reply."""
 
-    strategies: Sequence[Strategy]
-    cut_to: float
-    keep_first: int
-    scratches: Scratches = field(default_factory=Scratches)
-    segments: Segments = field(default_factory=lambda: Segments(CACHE_BYTES))
+    fit: Fit
+    receipt: dict[str, Any]
+    planner: Planner = field(repr=False)
+    plan: Plan = field(repr=False)
 
 
+@dataclass(kw_only=True)
 class Fitter:
-    """Fits one request. All sizes are in the meter's raw tokens until the report is made."""
+    """Fits one request.
 
-    def __init__(
-        self,
-        request: Request,
-        meter: RequestCounter,
-        budget: Budget,
-        policy: Policy,
-        make_past: Callable[..., Past],
-    ) -> None:
-        self._request, self._meter, self._budget, self._policy = request, meter, budget, policy
-        self._make_past = make_past
-        self._history = history = request.conversation.messages
-        self._low, self._end = min(leading_system(history), request.split), request.split
-        self._head = [*request.head, *(request.system or history[: self._low])]
-        self._head_tokens = self._cost(self._head)
-        self._limit = budget.tokens
-        self._frame = meter.overhead(self._head[0] if self._head else None)
-        if not self._head and leading_system(request.current):
-            self._frame = max(self._frame, meter.overhead(request.current[0]))
-        self._room = self._limit - self._frame - self._head_tokens
-        self._ledger = Ledger(history, self._low, self._end, meter, policy.segments)
+    Attributes:
+        request: What to fit.
+        counter: Counts for the model that is called.
+        options: The window's options.
+        model: The chat model that strategies may call.
+        capacity: Gives the input tokens that such a model can take.
+        config: The turn's config.
+        learned: What refusals have shown; by default, what the last receipt says.
+        drop_thinking: True to send no thinking, as the provider has just refused some.
+    """
 
-        most = _HELD_SHARE_WITH_TOOLS if meter.has_tools else _HELD_SHARE
-        wanted = [int(strategy.allowance(self._limit)) for strategy in policy.strategies]
-        self._held = share_out(wanted, int(self._limit * most))
-        # A block is a share of the budget, unless the strategies leave little of it to cut.
-        left = self._limit - sum(self._held)
-        self._block = max(1, int((1 - policy.cut_to) * min(self._limit, 1.5 * left)))
-        # Where that is too little for any cache, a steady cut is not worth an empty window.
-        self._gives_back = left < min(_CACHEABLE, self._limit // 2)
-        self.raw_tokens = 0
+    request: Request
+    counter: RequestCounter
+    options: Options
+    model: Step | None
+    capacity: Callable[[Step], int]
+    config: RunnableConfig | None
+    learned: Learned | None = None
+    drop_thinking: bool = False
 
-    def fit(self) -> Fit:
-        planned, fit = self._plan()
-        if planned != self.raw_tokens:  # A message was changed in place since it was cached.
-            self._policy.segments.clear()
-            self._ledger = Ledger(self._history, self._low, self._end, self._meter)
-            _, fit = self._plan()
-        return fit
-
-    def _plan(self) -> tuple[int, Fit]:
-        given, ledger = self._request.current, self._ledger
-        repaired = repair(given, open_ended=self._request.partial)
-        current = without_thinking(repaired)
-        shrinker = Shrinker(current, self._meter, self._room, self._block)
-        if not ledger.fits_whole(self._room - shrinker.whole.tokens):
-            return self._cut(shrinker)
-        if (ledger.stripped or current is not given) and repaired is given and not ledger.repaired:
-            # Signed thinking may stay, so long as nothing at all has to change.
-            whole = list(self._history[self._low : self._end])
-            history, turn = Turn(whole, self._cost(whole)), Turn(given, self._cost(given))
-            if history.tokens + turn.tokens <= self._room:
-                return self._report(history, turn)
-        return self._report(self._turns_from(self._low), shrinker.whole)
-
-    def _cut(self, shrinker: Shrinker) -> tuple[int, Fit]:
-        ledger, end = self._ledger, self._end
-        pinned, first, turn = self._first_turns_and_current(shrinker)
-        if not turn.crowded and ledger.fits_whole(self._room - turn.tokens):
-            return self._report(self._turns_from(self._low), turn)
-        room = self._room - first.tokens
-
-        # Settled by the question alone, so that what is recalled holds through the tool rounds.
-        free = room - shrinker.question_tokens
-        settled = self._or_previous_turn(ledger.cut(free - sum(self._held), self._block), free)
-        settled = max(settled, pinned.stop)
-        clipped = self._clipped_previous_turn(free) if pinned.stop < settled == end else None
-        allowances = share_out(
-            self._held, free - (clipped.tokens if clipped else ledger.cost(settled))
+    def __post_init__(self) -> None:
+        request, counter = self.request, self.counter
+        self._last = last_reply(request.transcript, counter.spec.id)
+        self._receipt = self._last.receipt if self._last else {}
+        self._head = sum(counter.messages(request.head))
+        self._opening = request.transcript[request.opening.start : request.opening.stop]
+        self.budget = Budget(
+            counter=counter,
+            options=self.options,
+            learned=self.learned or Learned.read(self._receipt.get("learned")),
+            partial=request.partial,
+            longest_reply=cache(partial(request.transcript.longest_reply, counter.text)),
         )
-        start = end if turn.crowded else settled
-        if turn.tokens > shrinker.question_tokens:
-            start = max(start, ledger.cut(room - turn.tokens - sum(allowances), self._block))
-        stand_in = self._consult(start, settled, allowances, pinned)
+        # What was learned may evict history, but only what is known for sure refuses a request.
+        self._sure = self.budget
+        if self.budget.learned.ceiling:
+            self._sure = replace(self.budget, learned=replace(self.budget.learned, ceiling=0))
+        if self._last and not counter.exact:
+            self.budget = self._anchored(self._last.position)
 
-        # With the quotations' real size known, the turn may have to shrink, or history may return.
-        spare = 0
-        if start == end or self._gives_back:
-            spare = room - turn.tokens - stand_in.place([], turn.messages, self._cost).tokens
-        if spare < 0:
-            most = max(turn.tokens + spare, shrinker.question_tokens + room // KEPT_SHARE)
-            turn = min(turn, shrinker.within(most), key=lambda view: view.tokens)
-        elif spare and not turn.crowded:
-            start = max(self._or_previous_turn(start, spare), settled)
-            if self._gives_back:
-                start = min(start, self._into_unspent(spare, pinned.stop, stand_in))
-        recent = self._turns_from(start)
-        if clipped and start == end and clipped.tokens <= spare and not turn.crowded:
-            recent = clipped
+    def fit(self) -> Steps[Fitted]:
+        """Plan, ask the strategies and render.
 
+        Raises:
+            ContextBudgetError: If what must be sent intact is over the budget.
+        """
+        limit = most = self.budget.anchor.most(self.budget.limit.tokens)
+        shortfall = 1
         while True:
-            placed = stand_in.place(recent.messages, turn.messages, self._cost)
-            if (excess := recent.tokens + turn.tokens + placed.tokens - room) <= 0:
+            planner = self._planner(limit)
+            plan = planner.plan()
+            recalled = Recalled()
+            if any(plan.allowances):
+                recalled = yield from self._recall(planner, plan)
+                own = (q.quote.position for q in recalled.quotes if q.quote.source is None)
+                plan = planner.widened(plan, recalled.tokens, max(own, default=-1))
+            view = render(planner, plan, recalled, self.budget.learned.media_from)
+            messages, prefix = self._finish(view)
+            parts = self._count(messages, view, planner)
+            counted = sum(parts.values())
+            if counted <= most or planner.overflows:
                 break
-            stand_in.give_up(excess, self._meter.text)
-        history = Turn(
-            first.messages + placed.recent,
-            first.tokens + recent.tokens,
-            recent.dropped - len(pinned),
-            recent.clipped,
+            # Sizes do not quite add up: quoted text merges with its carrier's, or is escaped.
+            limit -= max(counted - most, shortfall)
+            shortfall *= 2
+        if counted > most and counted - doubt(counted) > self._sure.limit.tokens:
+            raise self._too_big(sum(parts.values()) - self._intact(messages[:1]))
+        fit = self._report(messages, parts, view, recalled)
+        return Fitted(fit, self._receipt_for(fit, counted, prefix, planner, plan), planner, plan)
+
+    def leaves_out(self) -> bool:
+        """Whether a fit would drop or clip anything. No strategy is asked."""
+        planner = self._planner(self.budget.anchor.most(self.budget.limit.tokens))
+        plan = planner.plan()
+        cuts = plan.cut > self.request.history.start or plan.pictures_from > 0
+        return cuts or planner.history.clips or planner.rounds.clips
+
+    def prepare(self, fitted: Fitted, reply: BaseMessage) -> Steps[None]:
+        """After a reply, let strategies start on the next cut if it is near."""
+        tokens = sum(self.counter.messages([reply]))
+        if plan := fitted.planner.upcoming(fitted.plan, tokens):
+            memos = Memos(self.request.transcript, plan.cut, self.request.opening.start)
+            for strategy, past in self._pasts(fitted.planner, plan, memos):
+                if isinstance(strategy, BuiltinStrategy) and strategy.prepares:
+                    yield from strategy.prepare(past)
+            memos.put_back()
+
+    def _anchored(self, position: int) -> Budget:
+        """The budget once the last bill is taken into account."""
+        assert self._last is not None
+        since = self.counter.messages(self.request.transcript[position:])
+        anchor = Anchor.after(self._last.message, self._receipt, since[0])
+        unbilled = sum(since) + (0 if self._receipt.get("head") == self._head else self._head)
+        parts = self._receipt.get("parts")
+        unbilled += number(parts.get("recalled")) if isinstance(parts, dict) else 0
+        return replace(self.budget, anchor=anchor, unbilled=unbilled)
+
+    def _planner(self, limit: int) -> Planner:
+        request = self.request
+        self._refuse_huge_question()
+        question = sum(self.counter.messages(self._opening))
+        fixed = self._head + self.counter.overhead(next(iter(request.head or self._opening), None))
+        drifts = not self.counter.exact and self._receipt.get("nominal") == self.budget.nominal
+        return Planner(
+            request=request,
+            counter=self.counter,
+            options=self.options,
+            budget=self.budget.nominal,
+            room=limit - fixed - question,
+            fixed=int(fixed),
+            question=int(question),
+            guessed=doubt(fixed + question),
+            compaction=self._compaction(),
+            last_cut=number(self._receipt.get("cut")) if drifts else 0,
         )
-        return self._report(history, replace(turn, messages=placed.current), stand_in, placed.parts)
 
-    def _turns_from(self, start: int) -> Turn:
-        return Turn(self._ledger.view(start), self._ledger.cost(start), start - self._low)
+    def _refuse_huge_question(self) -> None:
+        """Refuse from a sample what is far too long, so that refusing takes no longer for more."""
+        limit = self._sure.limit
+        length = _SAMPLE_CHARACTERS * max(limit.tokens, 4096)
+        for message in self._opening:
+            text = message.content if isinstance(message.content, str) else message.text
+            if len(text) > 2 * length:
+                sample = self.counter.text(text[:length])
+                if max(sample, self.counter.at_least([message])) > limit.tokens:
+                    parts = {"question": max(sample * len(text) // length, limit.tokens + 1)}
+                    raise ContextBudgetError(parts, *limit)
 
-    def _clipped_previous_turn(self, free: int) -> Turn | None:
-        """A follow-up needs the turn before it, even one whose tool results do not fit."""
-        previous = self._ledger.previous_turn()
-        messages = self._ledger.view(previous)
-        if not any(role(message) == "tool" for message in messages):
-            return None
-        room = min(free, self._limit // 3)
-        turn = Shrinker(messages, self._meter, room, self._block).within(room)
-        turn.dropped += previous - self._low
-        return turn if turn.tokens <= room else None
+    def _compaction(self) -> int:
+        """The position of the provider's last compaction block, or 0. Receipts keep track of it."""
+        transcript = self.request.transcript
+        if self.counter.spec.client not in _COMPACTING_CLIENTS:
+            return 0
+        start = self._last.position if self._last else max(len(transcript) - SEGMENT, 0)
+        known = number(self._receipt.get("compaction"))
+        known = known if known < len(transcript) and kind_of(transcript[known]).isupper() else 0
+        return next(transcript.find("AC", range(start, len(transcript)), backwards=True), known)
 
-    def _first_turns_and_current(self, shrinker: Shrinker) -> tuple[range, Turn, Turn]:
-        """As many of the `keep_first` turns as leave room for the current one, and its view."""
-        positions = range(self._low, self._end if self._policy.keep_first else self._low)
-        starts = (i for i in positions if opens_turn(self._history[i]))
-        bounds = [*islice(starts, self._policy.keep_first + 1), self._end]
-        for stop in reversed(bounds[1 : self._policy.keep_first + 1]):
-            first = Ledger(self._history, bounds[0], stop, self._meter)
-            kept = Turn(first.view(bounds[0]), first.cost(bounds[0]))
-            room = self._room - kept.tokens
-            if (turn := shrinker.within(room)).tokens <= room:
-                return range(bounds[0], stop), kept, turn
-        turn = shrinker.within(self._room)
-        if turn.tokens > self._room:
-            parts = {
-                "system prompt": self._head_tokens,
-                "question": shrinker.question_tokens,
-                "newest tool round": turn.tokens - shrinker.question_tokens,
-            }
-            billed = self._billed(parts, self._frame)
-            raise ContextBudgetError(billed, self._budget.tokens, self._budget.source)
-        return range(self._low, self._low), Turn([], 0), turn
+    def _recall(self, planner: Planner, plan: Plan) -> Steps[Recalled]:
+        transcript = self.request.transcript
+        memos = Memos(transcript, plan.cut, self.request.opening.start)
+        try:
+            return (yield from consult(self._pasts(planner, plan, memos), shared=transcript.shared))
+        finally:
+            memos.put_back()
 
-    def _or_previous_turn(self, start: int, free: int) -> int:
-        """A follow-up means nothing without the turn before it, so that outranks the strategies."""
-        previous = self._ledger.previous_turn()
-        most = min(free, max(self._limit // 2, free - sum(self._held)))
-        return previous if start > previous and self._ledger.cost(previous) <= most else start
-
-    def _into_unspent(self, spare: int, low: int, stand_in: StandIn) -> int:
-        """Give recent turns what the strategies left, as far back as the newest quote."""
-        block = max(1, int((1 - self._policy.cut_to) * self._limit))
-        start = max(self._ledger.cut(spare, block), low)
-        newest = max((quote.position for quote in stand_in.quotes), default=-1)
-        return self._ledger.turn_after(newest) if newest >= start else start
-
-    def _consult(self, start: int, settled: int, allowances: list[int], pinned: range) -> StandIn:
-        request, conversation = self._request, self._request.conversation
-        asked = last_question(request.current)
-        question = request.question or (None if asked is None else request.current[asked])
-        if question is None or start == self._low or not any(self._held):
-            return StandIn()
-        saved = start <= conversation.saved
-        past = self._make_past(
-            evicted=Joined(self._history, start),
-            recent=self._history[start : self._end],
-            question=question,
-            settled=settled,
-            pinned=pinned,
-            budget=self._limit,
-            notes=conversation.notes if saved else None,
-            state=conversation.state,
+    def _pasts(self, planner: Planner, plan: Plan, memos: Memos) -> Iterator[tuple[Strategy, Past]]:
+        """Each strategy that has an allowance, with what it may look at."""
+        request, transcript, cut = self.request, self.request.transcript, plan.cut
+        if request.question is None:
+            return
+        past = Past(
+            evicted=Messages(cut, lambda start, stop: transcript[start:stop]),
+            recent=transcript[cut : request.opening.start],
+            question=request.question,
+            asked_at=request.opening.start,
+            settled=min(plan.settled, cut),
+            pinned=frozenset(still_sent(planner, plan)),
+            allowance=0,
+            budget=self.budget.nominal,
+            count=self.counter.text,
+            notes=transcript.notes,
+            state=request.state,
+            model=self.model,
+            capacity=self.capacity,
+            config=self.config,
+            now=time_of_question(request.question),
+            timezone=zone_of(self.config),
+            store=request.store,
+            session_id=request.session_id,
+            owner=request.owner,
+            history_tools=request.history_tools,
+            _transcript=transcript,
+            _latest=cache(lambda: transcript[cut : planner.length_at_cut(cut)]),
+            _memo=partial(memos.get, None),
         )
-        policy, name = self._policy, conversation.name if saved else ""
-        return consult(policy.strategies, allowances, past, policy.scratches, name)
+        for index, strategy in enumerate(self.options.strategies):
+            if (allowance := plan.allowances[index] - markup_tokens(past)) > 0:
+                memo = partial(memos.get, (self.options.id, index))
+                yield strategy, replace(past, allowance=allowance, _memo=memo)
+
+    def _finish(self, view: View) -> tuple[list[BaseMessage], str | None]:
+        """The whole request within the provider's rules, and its hash if the model needs one."""
+        spec, learned = self.counter.spec, self.budget.learned
+        given = [*self.request.head, *view.messages]
+        messages = limit_media(
+            given,
+            max_pictures=least(spec.max_pictures, learned.pictures),
+            max_bytes=least(spec.max_request_bytes, learned.bytes),
+        )
+        if messages is not given:
+            view.clipped += sum(new is not old for new, old in zip(messages, given, strict=True))
+        changed = bool(view.dropped or view.clipped or view.added)
+        digest = self.counter.settings_digest
+        return finish(messages, spec, digest, changed=changed, drop_thinking=self.drop_thinking)
+
+    def _count(self, messages: list[BaseMessage], view: View, planner: Planner) -> dict[str, int]:
+        """The tokens of each part, counted afresh from what will be sent."""
+        counter, start = self.counter, len(self.request.head)
+        unchanged = len(messages) == start + len(view.messages)
+        turn = start + view.turn_start if unchanged else max(last_turn(messages), start)
+        if planner.compaction:
+            marks = (i for i in reversed(range(len(messages))) if has_compaction(messages[i]))
+            start = next(marks, start)
+        history = sum(counter.messages(messages[start:turn], earlier=True))
+        current = sum(counter.messages(messages[max(start, turn) :]))
+        parts = dict.fromkeys(("system prompt", "summary", "digest", "history", "recalled"), 0)
+        parts.update({"system prompt": self._head, "history": history, "current turn": current})
+        for (part, in_turn), tokens in view.added.items():
+            parts[part] += tokens
+            parts["current turn" if in_turn else "history"] += -tokens
+        overhead = counter.overhead(messages[0] if messages else None)
+        return {**parts, self._overhead_name(overhead): overhead}
+
+    def _overhead_name(self, tokens: int) -> str:
+        return "tools and schema" if self.counter.has_tools or tokens > 16 else "framing"
+
+    def _intact(self, first: list[BaseMessage]) -> int:
+        overhead = self.counter.overhead(next(iter(first), None))
+        return self._head + overhead + sum(self.counter.messages(self._opening))
+
+    def _too_big(self, newest_round: int) -> ContextBudgetError:
+        """The error for a request that is too big with no history."""
+        counter, first = self.counter, [*self.request.head, *self._opening][:1]
+        question = sum(counter.messages(self._opening))
+        words = min(question, sum(counter.messages(list(map(without_media, self._opening)))))
+        overhead = counter.overhead(next(iter(first), None))
+        parts = {
+            "system prompt": self._head,
+            "question": words,
+            "pictures and files": question - words,
+            "newest tool round": newest_round if self.request.rounds else 0,
+            self._overhead_name(overhead): overhead,
+        }
+        return ContextBudgetError({k: int(v) for k, v in parts.items() if v}, *self._sure.limit)
 
     def _report(
-        self,
-        history: Turn,
-        turn: Turn,
-        stand_in: StandIn | None = None,
-        quoted: dict[str, int] | None = None,
-    ) -> tuple[int, Fit]:
-        """The tokens that were planned for, and the report, which counts the messages afresh."""
-        stand_in, quoted = stand_in or StandIn(), quoted or {}
-        messages = [*self._head, *history.messages, *turn.messages]
-        frame = (
-            self._frame if self._head else self._meter.overhead(messages[0] if messages else None)
-        )
-        parts = {
-            "system prompt": self._head_tokens,
-            "summary": quoted.get("summary", 0),
-            "history": history.tokens,
-            "recalled": quoted.get("recalled", 0),
-            "current turn": turn.tokens,
-        }
-        self.raw_tokens = frame + self._cost(messages)
-        quotes = stand_in.in_order()
-        return frame + sum(parts.values()), Fit(
+        self, messages: list[BaseMessage], parts: dict[str, int], view: View, recalled: Recalled
+    ) -> Fit:
+        counted, budget = sum(parts.values()), self.budget.limit.tokens
+        tokens, warnings = self.budget.anchor.expected(counted), recalled.warnings
+        if tokens > budget:  # Only a guess or a correction says so, so the provider is to decide.
+            warnings = [*warnings, f"The request may be over the budget: about {tokens} tokens."]
+            budget = max(budget, min(self._sure.limit.tokens, tokens))
+            tokens = budget
+        scaled = {name: int(size) * tokens // counted for name, size in parts.items() if size}
+        if scaled:
+            scaled[max(scaled, key=scaled.__getitem__)] += tokens - sum(scaled.values())
+        return Fit(
             messages=messages,
-            tokens=(self.raw_tokens),
-            budget=self._budget.tokens,
-            exact=self._meter.exact and not isinstance(self.raw_tokens, Guess),
-            dropped=history.dropped + turn.dropped,
-            clipped=history.clipped + turn.clipped,
-            recalled=[quote.message for quote in quotes],
-            scores=[quote.score for quote in quotes],
-            summary=stand_in.summary or None,
-            warnings=stand_in.warnings,
-            parts=self._billed(parts, frame),
+            tokens=tokens,
+            budget=budget,
+            exact=self.counter.exact and not isinstance(counted, Guess),
+            dropped=view.dropped,
+            clipped=view.clipped,
+            recalled=[quoted.message for quoted in recalled.quotes],
+            scores=[quoted.quote.score for quoted in recalled.quotes],
+            summary=recalled.summary or None,
+            digest=recalled.tool_work or None,
+            warnings=warnings,
+            parts=scaled,
         )
 
-    def _billed(self, parts: dict[str, int], frame: int) -> dict[str, int]:
-        raw = frame + sum(parts.values())
-        total = raw
-        scaled = {name: tokens * total // raw for name, tokens in parts.items() if tokens}
-        rest = "tools and schema" if frame > 8 else "framing"
-        return {**scaled, rest: total - sum(scaled.values())}
-
-    def _cost(self, messages: Sequence[BaseMessage]) -> int:
-        return sum(self._meter.messages(messages))
+    def _receipt_for(
+        self, fit: Fit, counted: int, prefix: str | None, planner: Planner, plan: Plan
+    ) -> dict[str, Any]:
+        receipt = {
+            "tokens": fit.tokens,
+            "budget": fit.budget,
+            "exact": fit.exact,
+            "dropped": fit.dropped,
+            "parts": dict(fit.parts),
+            "cut": plan.cut if fit.dropped else 0,
+            "time": int(time.time()),
+            "model": self.counter.spec.id,
+        }
+        optional = {
+            "clipped": fit.clipped,
+            "recalled": len(fit.recalled),
+            "learned": self.budget.learned.as_json(),
+            "prefix": prefix,
+            "compaction": planner.compaction,
+        }
+        if not self.counter.exact:
+            optional |= {"counted": int(counted), "doubt": doubt(counted), "head": int(self._head)}
+            optional |= {"anchor": self.budget.anchor.carry(), "nominal": self.budget.nominal}
+        return receipt | {name: value for name, value in optional.items() if value}

@@ -1,155 +1,201 @@
-"""Asking the strategies what stands in for the evicted past, and holding them to the rules."""
+"""Asking the strategies what stands in for the past, and holding them to their allowances."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any, NamedTuple
+from datetime import date
+from typing import NamedTuple
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Recall, Strategy
-from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.bridge import Steps, in_thread
+from langchain_tokenwindow.strategies.base import (
+    QUOTE_TOKENS,
+    BuiltinStrategy,
+    Past,
+    Quote,
+    Recall,
+    Strategy,
+)
+from langchain_tokenwindow.transcript.entries import Memo, Messages, Transcript
+from langchain_tokenwindow.transcript.messages import copy_message, plain_text, role
 from langchain_tokenwindow.transcript.quoting import (
+    Line,
     clip_text,
-    prefixed,
+    escape,
     quote_messages,
     quote_summary,
+    quote_tool_work,
+    speaker_tag,
 )
-from langchain_tokenwindow.transcript.turns import last_question
-from langchain_tokenwindow.window.scratch import Scratch, Scratches
 
 
 class Quoted(NamedTuple):
-    position: int
+    """A quote that has been let in."""
+
+    quote: Quote
     message: BaseMessage
-    text: str
-    score: float
-    tokens: int
-
-
-class Placed(NamedTuple):
-    """The recent turns and the current one with the quotations in, and what each adds."""
-
-    recent: list[BaseMessage]
-    current: list[BaseMessage]
-    parts: dict[str, int]
-
-    @property
-    def tokens(self) -> int:
-        return sum(self.parts.values())
+    line: Line
 
 
 @dataclass
-class StandIn:
-    """What the strategies gave, together."""
+class Recalled:
+    """What the strategies gave, together and within their allowances."""
 
     summary: str = ""
+    tool_work: str = ""
+    requests: list[Quoted] = field(default_factory=list)
     quotes: list[Quoted] = field(default_factory=list)
-    """Best first."""
+    """Those from other conversations first, and each conversation's in order."""
     warnings: list[str] = field(default_factory=list)
-
-    def in_order(self) -> list[Quoted]:
-        return sorted(self.quotes, key=lambda quote: quote.position)
-
-    def place(
-        self,
-        recent: list[BaseMessage],
-        current: list[BaseMessage],
-        cost: Callable[[list[BaseMessage]], int],
-    ) -> Placed:
-        """Put the summary in the first user message, and the quotes in the question."""
-        placed = Placed(list(recent), list(current), {})
-
-        def put(part: str, text: str, messages: list[BaseMessage], index: int | None) -> None:
-            if index is None:  # With no question to carry it, it gets a turn of its own.
-                placed.recent.extend(aside := [HumanMessage(text), AIMessage("Noted.")])
-                placed.parts[part] = cost(aside)
-            else:
-                before, messages[index] = messages[index], prefixed(messages[index], text)
-                placed.parts[part] = cost([messages[index]]) - cost([before])
-
-        if self.quotes:
-            lines = ((role(quote.message), quote.text) for quote in self.in_order())
-            put("recalled", quote_messages(lines), placed.current, last_question(current))
-        if self.summary:
-            home = (placed.recent, 0) if placed.recent else (placed.current, last_question(current))
-            put("summary", quote_summary(self.summary), *home)
-        return placed
-
-    def give_up(self, tokens: int, count: Callable[[str], int]) -> None:
-        """Get smaller by about that much: the worst quotes go first, then some of the summary."""
-        if not self.quotes:
-            self.summary = _shorten(self.summary, count(self.summary) - tokens, count)
-        while self.quotes and tokens > 0:
-            tokens -= self.quotes.pop().tokens
+    today: date | None = None
+    tokens: int = 0
+    """About how much of the allowances was spent."""
 
 
-def share_out(wanted: Sequence[int], total: int) -> list[int]:
-    """Meet the smallest claims in full, and split what is left among the rest."""
-    shares = [0] * len(wanted)
-    for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
-        shares[index] = max(0, min(wanted[index], total // (len(wanted) - served)))
-        total -= shares[index]
-    return shares
+class Memos:
+    """The memos that one request has taken from its transcript, until it puts them back."""
+
+    def __init__(self, transcript: Transcript, evicted: int, asked_at: int) -> None:
+        self._transcript, self._evicted = transcript, evicted
+        # A strategy's own memo may hold anything, so only the same whole history may find it.
+        self._whole = max(evicted, asked_at)
+        self._taken: dict[tuple[Hashable, int], Memo] = {}
+
+    def get(self, own: Hashable, name: Hashable | None) -> Memo:
+        """The memo with that name, or with none the one that belongs to `own`."""
+        key = (own, self._whole) if name is None else (name, self._evicted)
+        if key not in self._taken:
+            self._taken[key] = self._transcript.take_memo(*key)
+        return self._taken[key]
+
+    def put_back(self) -> None:
+        """Let the conversation's next request have them."""
+        while self._taken:
+            (owner, length), memo = self._taken.popitem()
+            self._transcript.keep_memo(owner, length, memo)
 
 
-def consult(
-    strategies: Sequence[Strategy],
-    allowances: Sequence[int],
-    past: Past,
-    scratches: Scratches,
-    name: str,
-) -> StandIn:
-    """Run each strategy within its allowance."""
-    stand_in = StandIn()
-    wrapper = max(past.count(quote_messages(())), past.count(quote_summary(""))) + 1
-    with ExitStack() as held:
-
-        @cache
-        def scratch() -> Scratch:
-            found = scratches.find(name, past.evicted)
-            held.enter_context(found.lock)
-            held.callback(scratches.resize, found)
-            return found
-
-        def memo(index: int) -> dict[str, Any]:
-            return scratch().memos[index]
-
-        for index, (strategy, allowance) in enumerate(zip(strategies, allowances, strict=True)):
-            own = replace(past, allowance=max(0, allowance - wrapper), memo=partial(memo, index))
-            recall = strategy.recall(own)
-            if not isinstance(recall, Recall):
-                owner, given = type(strategy).__name__, type(recall).__name__
-                raise TypeError(f"{owner}.recall must return a Recall, not {given}.")
-            _admit(recall, own, stand_in)
-    return stand_in
+def consult(pasts: Iterable[tuple[Strategy, Past]], *, shared: bool) -> Steps[Recalled]:
+    """Run each strategy on its `Past`. `shared` says that the messages are cached objects."""
+    recalled = Recalled()
+    for strategy, past in pasts:
+        if (
+            isinstance(strategy, BuiltinStrategy)
+            and type(strategy).recall is BuiltinStrategy.recall
+        ):
+            recall = yield from strategy.steps(past)
+        else:
+            recall = yield from in_thread(strategy.recall, _with_copies(past) if shared else past)
+        if not isinstance(recall, Recall):
+            owner, given = type(strategy).__name__, type(recall).__name__
+            raise TypeError(f"{owner}.recall must return a Recall, not {given}.")
+        _Admission(past, recalled).admit(recall)
+    recalled.requests.sort(key=_order)
+    recalled.quotes.sort(key=_order)
+    return recalled
 
 
-def _admit(recall: Recall, past: Past, stand_in: StandIn) -> None:
-    left = past.allowance
-    if recall.warning:
-        stand_in.warnings.append(recall.warning)
-    if recall.summary and (summary := _shorten(recall.summary, left, past.count)):
-        stand_in.summary = "\n\n".join(filter(None, (stand_in.summary, summary)))
-        left -= past.count(summary)
-    taken = {quote.position for quote in stand_in.quotes}
-    for quote in recall.quotes:
-        position = quote.position
-        if not 0 <= position < len(past.evicted):
-            raise IndexError(f"Quote position {position} is not among {len(past.evicted)} evicted.")
-        if left <= QUOTE_TOKENS:
-            break
-        message = past.evicted[position]
-        if position in taken or position in past.pinned or role(message) == "system":
-            continue
+def markup_tokens(past: Past) -> int:
+    """The tokens of the tags around an answer, which a strategy's allowance leaves out."""
+    return max(past.count(quote_messages(())), past.count(quote_summary(""))) + 1
+
+
+class _Admission:
+    """Adds as much of one strategy's answer as its allowance pays for."""
+
+    def __init__(self, past: Past, recalled: Recalled) -> None:
+        self._past, self._recalled = past, recalled
+        self._left = past.allowance + markup_tokens(past)
+
+    def admit(self, recall: Recall) -> None:
+        recalled, before = self._recalled, self._left
+        if recall.warning:
+            recalled.warnings.append(recall.warning)
+        if summary := self._text(recall.summary, quote_summary("")):
+            recalled.summary = "\n\n".join(filter(None, (recalled.summary, summary)))
+        recalled.requests += self._quotes(recall.requests)
+        if notes := self._text(recall.tool_work, quote_tool_work("")):
+            recalled.tool_work = "\n\n".join(filter(None, (recalled.tool_work, notes)))
+        recalled.quotes += self._quotes(recall.quotes)
+        recalled.today = self._past.day(self._past.now)
+        recalled.tokens += before - self._left
+
+    def _text(self, text: str | None, tags: str) -> str:
+        def count(part: str) -> int:
+            return self._past.count(escape(part)) + self._past.count(tags) + 1
+
+        short = clip_text(text, self._left, count) if text else ""
+        if not short or count(short) > self._left:
+            return ""
+        self._left -= count(short)
+        return short
+
+    def _quotes(self, quotes: Sequence[Quote]) -> list[Quoted]:
+        past, recalled = self._past, self._recalled
+        taken = {_place(quoted.quote) for quoted in (*recalled.requests, *recalled.quotes)}
+        left = self._left - markup_tokens(past)
+        admitted: list[Quoted] = []
+        headings: set[Hashable] = set()  # The date and source lines that are paid for.
+        for quote in quotes:
+            if quote.source is None and not 0 <= quote.position < len(past.evicted):
+                size = len(past.evicted)
+                raise IndexError(f"Quote position {quote.position} is not among {size} evicted.")
+            if left <= QUOTE_TOKENS:
+                break
+            if _place(quote) in taken or (quoted := self._read(quote)) is None:
+                continue
+            needed = self._headings(quoted.line)
+            tokens = past.quote_tokens(quoted.message, quoted.line.text)
+            tokens += sum(size for heading, size in needed.items() if heading not in headings)
+            if tokens <= left:
+                admitted.append(quoted)
+                taken.add(_place(quote))
+                headings.update(needed)
+                left -= tokens
+        self._left = left if admitted else self._left
+        return admitted
+
+    def _read(self, quote: Quote) -> Quoted | None:
+        past, own = self._past, quote.message is None
+        message = past.evicted[quote.position] if quote.message is None else quote.message
+        if role(message) == "system" or (own and quote.position in past.pinned):
+            return None
         text = plain_text(message) if quote.passage is None else quote.passage
-        if text and (tokens := past.count(text) + QUOTE_TOKENS) <= left:
-            stand_in.quotes.append(Quoted(position, message, text, quote.score, tokens))
-            taken.add(position)
-            left -= tokens
+        day = past.day(past.time(quote.position) if own else quote.time)
+        line = Line(speaker_tag(message), text, day, quote.source)
+        return Quoted(quote, message, line) if text else None
+
+    def _headings(self, line: Line) -> dict[Hashable, int]:
+        """The lines that a quote needs above it, and their tokens."""
+        past, needed = self._past, dict[Hashable, int]()
+        if line.day:
+            needed[line.source, line.day] = needed["today"] = past.day_tokens
+        if line.source is not None:
+            needed["source", line.source] = past.source_tokens(line.source)
+            needed["source", None] = past.source_tokens(None)
+        return needed
 
 
-def _shorten(summary: str, limit: int, count: Callable[[str], int]) -> str:
-    short = clip_text(summary, limit, count)
-    return short if count(short) <= limit else ""
+def _place(quote: Quote) -> Hashable:
+    return quote.source, quote.position, quote.time
+
+
+def _order(quoted: Quoted) -> tuple[bool, date, str, int]:
+    quote, day = quoted.quote, quoted.line.day
+    elsewhere = quote.source is not None
+    return not elsewhere, day if day and elsewhere else date.min, quote.source or "", quote.position
+
+
+def _with_copies(past: Past) -> Past:
+    """A `Past` whose messages a user's code can change without harm."""
+
+    def copying(messages: Sequence[BaseMessage]) -> Messages:
+        return Messages(len(messages), lambda i, j: list(map(copy_message, messages[i:j])))
+
+    return replace(
+        past,
+        evicted=copying(past.evicted),
+        recent=copying(past.recent),
+        question=copy_message(past.question),
+        _latest=lambda: copying(past.latest),
+    )

@@ -7,15 +7,21 @@ from typing import Any
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.window.bar import bar_html
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """The messages to send, and where the tokens went."""
+    """The messages to send, and where the tokens went.
+
+    It prints as a table, and shows in a notebook as a bar of its parts against the budget.
+    """
 
     messages: list[BaseMessage] = field(repr=False)
     tokens: int
     """The whole request, tools and response schema included."""
     budget: int
+    """The most tokens that the request could have had."""
     exact: bool
     """False if `tokens` is an estimate."""
     dropped: int = 0
@@ -27,8 +33,11 @@ class Fit:
     scores: list[float] = field(default_factory=list, repr=False)
     """The score of each recalled message."""
     summary: str | None = None
+    """The summary that is quoted, if any."""
+    digest: str | None = field(default=None, repr=False)
+    """The note that stands in for evicted tool work, if any."""
     warnings: list[str] = field(default_factory=list)
-    """What a strategy could not do, such as reach its model."""
+    """What could not be done as meant, such as a summary whose model failed."""
     parts: Mapping[str, int] = field(default_factory=dict, repr=False)
     """Tokens by part of the request. They add up to `tokens`."""
 
@@ -36,14 +45,27 @@ class Fit:
         total = "total" if self.exact else "total (estimate)"
         lines = [
             _table({**self.parts, total: self.tokens, "budget": self.budget}),
-            f"{self.dropped} dropped, {len(self.recalled)} recalled, {self.clipped} clipped",
+            self._counts(),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        caption = self._counts() + ("" if self.exact else "; an estimate")
+        return bar_html(self.parts, self.budget, caption, self.warnings)
+
+    def _counts(self) -> str:
+        return f"{self.dropped} dropped, {len(self.recalled)} recalled, {self.clipped} clipped"
+
 
 class ContextBudgetError(ContextOverflowError):
-    """What must be sent intact is over the budget. Nothing was sent."""
+    """What must be sent intact is over the budget. Nothing was sent.
+
+    Attributes:
+        parts: The tokens of each part of the smallest request that could be made.
+        tokens: Their sum.
+        budget: The most that could be sent.
+    """
 
     def __init__(self, parts: Mapping[str, int], budget: int, limit: str) -> None:
         self.parts = dict(parts)
@@ -51,9 +73,12 @@ class ContextBudgetError(ContextOverflowError):
         self.budget = budget
         self._limit = limit
         largest = max(parts, key=self.parts.__getitem__)
+        advice = f"Shorten the {largest}"
+        if largest == "pictures and files":
+            advice = "Send fewer or smaller pictures and files"
         super().__init__(
             f"The request needs {self.tokens} tokens with no history, and the budget is {budget} "
-            f"({limit}).\n{_table(parts)}\nShorten the {largest}, or raise the budget."
+            f"({limit}).\n{_table(parts)}\n{advice}, or raise the budget."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from langchain_core.embeddings import Embeddings
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.strategies.base import Notes
+from langchain_tokenwindow.transcript.entries import Notes
 
 from .index import Floats, digest
 
@@ -53,7 +53,7 @@ class Embedder:
         """Whether the model takes a harmless text, so that a refusal was down to its input."""
         twins = self.model.embed_documents, self.model.aembed_documents
         try:
-            bridge.call(*twins, [_PROBE], timeout=self.timeout)
+            bridge.run(bridge.call(*twins, [_PROBE], timeout=self.timeout))
         except Exception:
             return False
         return True
@@ -62,7 +62,7 @@ class Embedder:
         found = {text: vector for text in texts if (vector := self.cache.get(digest(text)))}
         if missing := [text for text in texts if text not in found]:
             twins = self.model.embed_documents, self.model.aembed_documents
-            vectors = bridge.call(*twins, missing, timeout=self.timeout)
+            vectors = bridge.run(bridge.call(*twins, missing, timeout=self.timeout))
             encoded = _encode(vectors, (len(missing), dimensions))
             for text, vector in zip(missing, encoded, strict=True):
                 self.cache.put(digest(text), vector, len(vector) + 300)
@@ -71,7 +71,7 @@ class Embedder:
 
     def _embed_query(self, text: str) -> bytes:
         twins = self.model.embed_query, self.model.aembed_query
-        vector = bridge.call(*twins, _input(text), timeout=self.timeout)
+        vector = bridge.run(bridge.call(*twins, _input(text), timeout=self.timeout))
         return _encode([vector], (1, len(vector)))[0]
 
     @cached_property

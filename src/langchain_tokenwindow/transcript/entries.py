@@ -1,0 +1,199 @@
+"""The one form of a conversation: messages, each with a time and a key."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from hashlib import blake2b
+from itertools import accumulate, chain
+from typing import Any, Protocol, overload
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.cache import size_of
+from langchain_tokenwindow.transcript.messages import plain_text, receipt_of, role
+from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
+from langchain_tokenwindow.transcript.times import created_at
+from langchain_tokenwindow.transcript.turns import has_compaction, opens_turn
+
+Memo = dict[str, Any]
+
+_REPLY_DISTANCE = 16  # How far after a message to look for the receipt that dates it.
+_LAST_SECOND = 2**33
+
+
+class Notes(Protocol):
+    """Derived data that is saved beside a stored conversation, and is removed with it."""
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        """The value of each key, or `None` where there is none."""
+
+    def put(self, values: Mapping[str, bytes], *, rank: int = 0, covers: int | None = None) -> None:
+        """Save values. One that exists is replaced only by one of a higher rank.
+
+        Args:
+            values: The bytes to keep, by key.
+            rank: Decides between two writers of one key.
+            covers: How many leading messages the values come from; by default, all. They are
+                deleted when one of those is, and are not saved if one has gone already.
+        """
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove values that are no longer needed, if the store can."""
+
+
+class Messages(Sequence[BaseMessage]):
+    """A sequence that reads its messages only when they are asked for."""
+
+    def __init__(self, length: int, read: Callable[[int, int], list[BaseMessage]]) -> None:
+        self._length, self._read = length, read
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> BaseMessage: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[BaseMessage]: ...
+    def __getitem__(self, index: int | slice) -> BaseMessage | list[BaseMessage]:
+        span = range(self._length)[index]
+        if isinstance(span, int):
+            return self._read(span, span + 1)[0]
+        if span.step != 1:
+            return [self[position] for position in span]
+        return self._read(span.start, span.stop) if span else []
+
+    def __iter__(self) -> Iterator[BaseMessage]:
+        return chain.from_iterable(self[at : at + SEGMENT] for at in range(0, len(self), SEGMENT))
+
+
+class Transcript(Messages):
+    """A conversation as it stands for one request: a list, an agent's state or a stored one.
+
+    Attributes:
+        saved: How many of the messages are in a store.
+        notes: Where derived data is saved, if the conversation is in a store.
+        shared: True if the messages are cached objects, which users' code must get copies of.
+    """
+
+    saved = 0
+    notes: Notes | None = None
+    shared = False
+
+    def __init__(self, length: int, read: Callable[[int, int], list[BaseMessage]]) -> None:
+        super().__init__(length, read)
+        self._segments: dict[int, Segment] = {}
+
+    @abstractmethod
+    def key(self, length: int) -> str:
+        """A short text that stands for the first `length` messages, and for no others."""
+
+    @abstractmethod
+    def has_tool_work(self) -> bool:
+        """Whether the conversation is known to hold a tool result."""
+
+    @abstractmethod
+    def longest_reply(self, count: Callable[[str], int]) -> int:
+        """The most output tokens that any reply took."""
+
+    @abstractmethod
+    def take_memo(self, owner: Hashable, length: int) -> Memo:
+        """Take out what `owner` keeps in memory about the first `length` messages.
+
+        Nobody else can have it until it is put back, so it needs no lock. A second request for
+        the same conversation meanwhile gets an empty one.
+        """
+
+    @abstractmethod
+    def keep_memo(self, owner: Hashable, length: int, memo: Memo) -> None:
+        """Put a memo back, saying how many messages it may now depend on."""
+
+    @abstractmethod
+    def _updated_segment(self, index: int, messages: list[BaseMessage]) -> Segment:
+        """The cached segment, brought up to date with these messages."""
+
+    def segment(self, index: int) -> Segment:
+        """The segment that starts at position `index * SEGMENT`."""
+        if index not in self._segments:
+            messages = self[index * SEGMENT : (index + 1) * SEGMENT]
+            self._segments[index] = self._updated_segment(index, messages)
+        return self._segments[index]
+
+    def kinds(self, index: int) -> str:
+        """A letter for each message of a segment, so that its shape can be searched as text.
+
+        `u` is a user's message, `a` an assistant's, `c` an assistant's with tool calls, `r` a tool
+        result and `s` a system message. A capital holds a provider's compaction block.
+        """
+        return self.segment(index).column("kinds", lambda new: "".join(map(kind_of, new)))
+
+    def find(self, kinds: str, span: range, *, backwards: bool = False) -> Iterator[int]:
+        """The positions within a span of the messages whose letter is among `kinds`."""
+        indexes = range(span.start // SEGMENT, (span.stop - 1) // SEGMENT + 1) if span else range(0)
+        for index in reversed(indexes) if backwards else indexes:
+            letters, base = self.kinds(index), index * SEGMENT
+            if any(map(letters.__contains__, kinds)):
+                places = range(max(span.start - base, 0), min(span.stop - base, len(letters)))
+                ordered = reversed(places) if backwards else places
+                yield from (base + place for place in ordered if letters[place] in kinds)
+
+    def time(self, position: int) -> datetime | None:
+        """When a message was written: as it says itself, or else as the next receipt does."""
+        if given := created_at(self[position]):
+            return given
+        for distance, message in enumerate(self[position : position + _REPLY_DISTANCE]):
+            if distance and opens_turn(message):
+                break
+            if type(seconds := receipt_of(message).get("time")) is int:
+                return datetime.fromtimestamp(seconds, UTC) if 0 < seconds < _LAST_SECOND else None
+        return None
+
+
+def kind_of(message: BaseMessage) -> str:
+    """A message's letter, as `Transcript.kinds` describes."""
+    fields = message.__dict__  # Twice as quick as a pydantic model's attributes.
+    speaker, is_text = role(message), type(fields["content"]) is str
+    if speaker == "user":
+        return "u" if is_text or opens_turn(message) else "r"
+    if speaker != "assistant":
+        return "r" if speaker == "tool" else "s"
+    calls = fields.get("tool_calls") or fields.get("invalid_tool_calls")
+    calls = calls or "function_call" in fields["additional_kwargs"]
+    if is_text:
+        return "c" if calls else "a"
+    types = (block.get("type") for block in message.content if isinstance(block, dict))
+    letter = "c" if calls or "tool_use" in types else "a"
+    return letter.upper() if has_compaction(message) else letter
+
+
+def chained_keys(key: str, messages: Sequence[BaseMessage]) -> list[str]:
+    """The key after each of the messages, given the key of all that came before them."""
+    return list(accumulate(messages, _next_key, initial=key))[1:]
+
+
+def _next_key(key: str, message: BaseMessage) -> str:
+    """Hashes all that a strategy may use. Ids are left out, as clients often make new ones."""
+    content = message.content
+    time = message.response_metadata.get("created_at") or receipt_of(message).get("time")
+    calls = [(call["name"], call["args"]) for call in vars(message).get("tool_calls", ())]
+    blocks = "" if type(content) is str else json.dumps(content, default=repr, skipkeys=True)
+    head = repr((key, role(message), message.name, time and str(time), calls, len(blocks)))
+    text = f"{head}{blocks or content}".encode(errors="surrogatepass")
+    return blake2b(text, digest_size=16).hexdigest()
+
+
+def reported_output(message: BaseMessage) -> int:
+    """The output tokens that a provider reported for a message, or 0."""
+    usage = vars(message).get("usage_metadata")
+    return int(usage.get("output_tokens") or 0) if usage else 0
+
+
+def unreported_output(message: BaseMessage) -> str:
+    """The text of a reply that came without usage, and nothing for any other message."""
+    counted = role(message) == "assistant" and not reported_output(message)
+    return plain_text(message) if counted else ""
+
+
+def memo_bytes(memo: Memo) -> int:
+    """The size of a memo. A value that is not plain data gives its own, as `nbytes`."""
+    return 1024 + sum(getattr(value, "nbytes", 0) or size_of(value) for value in memo.values())

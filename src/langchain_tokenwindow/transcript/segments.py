@@ -1,0 +1,95 @@
+"""Runs of messages, with what has been worked out about them, kept from one request to the next.
+
+Hashing or counting a whole list for every request would make each turn slower than the last. So
+when the very same message objects come again, what was derived from them is used again. This is
+the only place that decides whether they are the same.
+"""
+
+from collections.abc import Callable, Hashable
+from itertools import compress
+from operator import is_, itemgetter
+from typing import Any, TypeVar
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.cache import size_of
+from langchain_tokenwindow.transcript.messages import copy_data
+
+Column = TypeVar("Column", str, list[Any])
+
+SEGMENT = 512
+"""The messages in a segment. Segments start at multiples of this in every process."""
+
+_DERIVED_BYTES = 250  # For each message: its key, its size and its place in each list.
+_content, _calls = itemgetter("content"), itemgetter("tool_calls")
+
+
+class Segment:
+    """Up to `SEGMENT` messages of a transcript, and values that are derived from them."""
+
+    def __init__(self) -> None:
+        self.messages: list[BaseMessage] = []
+        self._fields: list[dict[str, Any]] = []  # The messages' own dicts, which show any edit.
+        self._contents: list[Any] = []
+        self._has_calls: list[bool] = []
+        self._calls: list[Any] = []
+        self._bytes: list[int] = []
+        self._derived: dict[Hashable, tuple[int, Any]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that this keeps alive."""
+        return 1024 + sum(self._bytes)
+
+    def updated(self, messages: list[BaseMessage]) -> "Segment":
+        """The segment for these messages: this one, or a new one that keeps what is still true.
+
+        Other threads may be using this one, so it is never changed.
+        """
+        same = min(len(messages), len(self.messages))
+        step = 1
+        while same and not self._starts_alike(messages, same):  # Most edits are near the end.
+            same, step = max(same - step, 0), step * 8
+        if same == len(messages) == len(self.messages):
+            return self
+        added = [message.__dict__ for message in messages[same:]]
+        has_calls = ["tool_calls" in fields for fields in added]
+        new = Segment()
+        new.messages = messages
+        new._fields = self._fields[:same] + added
+        new._contents = self._contents[:same] + copy_data(list(map(_content, added)))
+        new._has_calls = self._has_calls[:same] + has_calls
+        new._calls = self._calls[: sum(self._has_calls[:same])]
+        new._calls += copy_data(list(map(_calls, compress(added, has_calls))))
+        new._bytes = self._bytes[:same] + [size_of(m) + _DERIVED_BYTES for m in messages[same:]]
+        for name, (length, value) in self._derived.copy().items():
+            new._derived[name] = min(length, same), value
+        return new
+
+    def recall(self, name: Hashable) -> tuple[int, Any]:
+        """What was kept under a name, after the number of leading messages it still holds for."""
+        return self._derived.get(name, (0, None))
+
+    def keep(self, name: Hashable, value: Any) -> None:
+        """Keep a value that was derived from the messages. It must not be changed afterwards."""
+        self._derived[name] = len(self.messages), value
+
+    def column(self, name: Hashable, derive: Callable[[list[BaseMessage]], Column]) -> Column:
+        """One value for each message. `derive` is given only the messages that are new."""
+        length, known = self.recall(name)
+        column: Column = known
+        if known is None or not length == len(known) == len(self.messages):
+            added = derive(self.messages[length:])
+            self.keep(name, column := known[:length] + added if length else added)
+        return column
+
+    def _starts_alike(self, messages: list[BaseMessage], length: int) -> bool:
+        """Whether the first messages are the same objects, with the same content and tool calls."""
+        fields = self._fields[:length]
+        if not all(map(is_, messages[:length], self.messages)):
+            return False
+        calls = list(map(_calls, compress(fields, self._has_calls)))
+        return (
+            list(map(_content, fields)) == self._contents[:length]
+            and calls == self._calls[: len(calls)]
+        )
