@@ -20,7 +20,8 @@ def python(code):
 
 
 def test_the_public_names():
-    names = """CallUsage ContextBudgetError Fit InMemoryStore Page Past Price Quote Recall Relevance
+    names = """CallUsage ContextBudgetError Digest Fit InMemoryStore Page Past Price Quote Recall
+    Relevance
     RunnableWithMemory Store StoreError Strategy Summarize TokenCounter TokenUsageCallbackHandler
     TokenWindow Truncate Usage UsageReport WindowedChatHistory calibrate open_store session_key"""
     assert langchain_tokenwindow.__all__ == names.split()

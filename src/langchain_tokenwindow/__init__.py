@@ -13,6 +13,7 @@ from langchain_tokenwindow.stores import (
     session_key,
 )
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
+from langchain_tokenwindow.strategies.digest import Digest
 from langchain_tokenwindow.strategies.relevance import Relevance
 from langchain_tokenwindow.strategies.summarize import Summarize
 from langchain_tokenwindow.usage import (
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CallUsage",
     "ContextBudgetError",
+    "Digest",
     "Fit",
     "InMemoryStore",
     "Page",

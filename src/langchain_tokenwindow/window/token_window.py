@@ -12,7 +12,8 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.counting import RequestCounter, TokenCounter
 from langchain_tokenwindow.models.chains import Step, UnchosenModel, chat_model, rebuild, steps
-from langchain_tokenwindow.strategies.base import Strategy, Truncate
+from langchain_tokenwindow.strategies.base import Strategy
+from langchain_tokenwindow.strategies.digest import Digest
 from langchain_tokenwindow.window.budget import Budget, least
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.fitted_model import FittedModel
@@ -54,7 +55,7 @@ class TokenWindow(Runnable[LanguageModelInput, list[BaseMessage]]):
         self,
         model: str | Step | None = None,
         *,
-        strategy: type[Strategy] | Strategy | Sequence[type[Strategy] | Strategy] = Truncate,
+        strategy: type[Strategy] | Strategy | Sequence[type[Strategy] | Strategy] = Digest,
         max_input_tokens: int | None = None,
         context_window: int | None = None,
         reserve: int | None = None,
