@@ -1,7 +1,6 @@
 """A rolling summary of the evicted past."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.stores import BaseStore
 
-from langchain_tokenwindow.bridge import call, run
+from langchain_tokenwindow.bridge import Steps, call
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.counting import read_overflow
 from langchain_tokenwindow.models.chains import Step, rebuild
@@ -19,11 +18,11 @@ from langchain_tokenwindow.models.settings import OUTPUT_LIMITS
 from langchain_tokenwindow.strategies.base import (
     QUOTE_TOKENS,
     SUMMARY_TAG,
+    BuiltinStrategy,
     Past,
     Recall,
-    Strategy,
 )
-from langchain_tokenwindow.strategies.summaries import CACHE_BYTES, Summaries, Summary
+from langchain_tokenwindow.strategies.summarize.summaries import CACHE_BYTES, Summaries, Summary
 from langchain_tokenwindow.transcript.messages import plain_text, role
 from langchain_tokenwindow.transcript.quoting import Line, clip_text, quote_messages, quote_summary
 
@@ -49,7 +48,7 @@ _REPLY_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Summarize(Strategy):
+class Summarize(BuiltinStrategy):
     """Replaces evicted messages with a summary, which is extended at each cut.
 
     Args:
@@ -86,7 +85,7 @@ class Summarize(Strategy):
     def allowance(self, budget: int) -> int:
         return self.max_tokens or min(max(budget // 8, min(budget // 4, 256)), 4000)
 
-    def recall(self, past: Past) -> Recall:
+    def steps(self, past: Past) -> Steps[Recall]:
         model = self.model or past.model
         if model is None:
             raise ValueError(
@@ -98,8 +97,8 @@ class Summarize(Strategy):
         try:
             summary = summaries.latest()
             if summary.covers < len(past.evicted):
-                for covers, text in self._extend(summary, coerce_to_runnable(model), past):
-                    summary = summaries.add(covers, text)
+                yield from self._extend(summaries, coerce_to_runnable(model), past)
+                summary = summaries.in_memory()
         except Exception as error:
             summary = summaries.in_memory()
             behind = max(len(past.evicted) - summary.covers, 0)
@@ -109,21 +108,23 @@ class Summarize(Strategy):
             return Recall(summary=summary.text, warning=warning)
         return Recall(summary=summary.text)
 
-    def _extend(self, summary: Summary, model: Step, past: Past) -> Iterator[tuple[int, str]]:
-        """Work through the backlog, giving the summary after each batch that ends a message."""
+    def _extend(self, summaries: Summaries, model: Step, past: Past) -> Steps[None]:
+        """Work through the backlog, saving the summary after each batch that ends a message."""
         allowance = self.allowance(past.budget)
         capacity = past.capacity(model) - past.count(self.prompt) - _FRAMING
         capacity -= min(allowance, capacity // 4)  # The reply may be longer than the reserve.
         if self.model is None:
             model = _for_summaries(model, allowance)
         model = rebuild(model, _unstreamed)
+        summary = summaries.in_memory()
         text, position, offset = summary.text, summary.covers, 0
         while position < len(past.evicted):
             previous = clip_text(text, capacity // 2, past.count)
             room = max(capacity - past.count(previous), _SMALLEST_BATCH)
             lines, reached = _batch(past, position, offset, room)
             try:
-                text = self._ask(model, previous, lines, allowance, past) if lines else text
+                if lines:
+                    text = yield from self._ask(model, previous, lines, allowance, past)
             except Exception as error:
                 if read_overflow(error) is None or room <= _SMALLEST_BATCH:
                     raise
@@ -133,18 +134,18 @@ class Summarize(Strategy):
             position, offset = reached
             logger.info("Summarised %d of %d evicted messages.", position, len(past.evicted))
             if not offset:
-                yield position, text
+                summaries.add(position, text)
 
     def _ask(
         self, model: Step, previous: str, lines: list[tuple[str, str]], allowance: int, past: Past
-    ) -> str:
+    ) -> Steps[str]:
         record = (previous and quote_summary(previous)) + quote_messages(
             Line(f"<{who}>", text) for who, text in lines
         )
         request = f"{record}Write the new summary in at most {allowance * 3 // 4} tokens."
         messages = [SystemMessage(self.prompt), HumanMessage(request)]
-        reply = run(
-            call(model.invoke, model.ainvoke, messages, _config(past), timeout=self.timeout)
+        reply = yield from call(
+            model.invoke, model.ainvoke, messages, _config(past), timeout=self.timeout
         )
         text = reply.text if isinstance(reply, BaseMessage) else reply
         if not isinstance(text, str):
