@@ -8,7 +8,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from hashlib import sha256
-from typing import NamedTuple
+from heapq import nsmallest
+from typing import NamedTuple, Protocol, TypeVar
 
 from langchain_tokenwindow.stores.codec import to_bytes
 from langchain_tokenwindow.stores.types import StoreError
@@ -75,6 +76,16 @@ class Write(NamedTuple):
     @property
     def slot(self) -> str:
         return label(self.session_id)
+
+
+class _Dated(Protocol):
+    @property
+    def session_id(self) -> str: ...
+    @property
+    def updated(self) -> float: ...
+
+
+_Listed = TypeVar("_Listed", bound=_Dated)
 
 
 class Backend(ABC):
@@ -171,8 +182,7 @@ def matches(header: Header, before: float, owner: str | None) -> bool:
     return header.updated < before and owner in (None, header.owner)
 
 
-def newest_first(headers: Iterable[Header], limit: int, offset: int) -> list[Header]:
+def newest_first(conversations: Iterable[_Listed], limit: int, offset: int) -> list[_Listed]:
     """One page of a listing."""
-    listed = (header for header in headers if header.length)
-    ordered = sorted(listed, key=lambda header: (-header.updated, header.session_id))
-    return ordered[offset : offset + limit]
+    order = nsmallest(offset + limit, conversations, lambda each: (-each.updated, each.session_id))
+    return order[offset:]

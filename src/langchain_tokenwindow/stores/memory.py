@@ -142,8 +142,8 @@ class _MemoryBackend(Backend):
 
     def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
         with self._lock:
-            headers = [self._conversations[slot].header() for slot in self._slots(owner)]
-        return newest_first(headers, limit, offset)
+            listed = [kept for slot in self._slots(owner) if (kept := self._conversations[slot]).rows]
+            return [kept.header() for kept in newest_first(listed, limit, offset)]
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         with self._lock:

@@ -136,7 +136,7 @@ class RedisBackend(Backend, ForkAware):
         else:
             slots = self._slots(owner)
         # A conversation may have changed hands since the index was read.
-        headers = (header for header in self._headers(slots) if matches(header, FAR, owner))
+        headers = [h for h in self._headers(slots) if h.length and matches(h, FAR, owner)]
         return newest_first(headers, limit, offset)
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
