@@ -17,6 +17,8 @@ __all__ = ["Listing", "Page", "SessionId", "Store", "StoreError", "cache_of", "s
 CACHE_BYTES = 256 * 2**20
 """The size of each store's cache."""
 
+_CACHE = "_tokenwindow_cache"
+
 
 class Store(ABC):
     """Conversations, each with its messages and the notes that are derived from them.
@@ -390,7 +392,9 @@ def cache_of(store: Store) -> SizedCache[Any]:
     # On the instance, so that it dies with the store even if its entries refer to the store.
     # `vars` also works on a frozen dataclass, and `Store` gives a slotted one a `__dict__`.
     attributes = vars(store)
-    cache: _StoreCache | None = attributes.get("_tokenwindow_cache")
-    if cache is None or cache.store_id != id(store):
-        cache = attributes["_tokenwindow_cache"] = _StoreCache(store)
+    if _CACHE not in attributes:
+        attributes.setdefault(_CACHE, _StoreCache(store))  # Threads that race get the same one.
+    cache: _StoreCache | None = attributes[_CACHE]
+    if cache is None or cache.store_id != id(store):  # The store was unpickled or copied.
+        cache = attributes[_CACHE] = _StoreCache(store)
     return cache

@@ -142,7 +142,9 @@ class _MemoryBackend(Backend):
 
     def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
         with self._lock:
-            listed = [kept for slot in self._slots(owner) if (kept := self._conversations[slot]).rows]
+            listed = [
+                kept for slot in self._slots(owner) if (kept := self._conversations[slot]).rows
+            ]
             return [kept.header() for kept in newest_first(listed, limit, offset)]
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
