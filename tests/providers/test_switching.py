@@ -136,8 +136,11 @@ def test_awkward_histories_are_accepted(providers, target, case):
 @pytest.mark.parametrize("target", RULES)
 def test_a_picture_in_any_providers_form_arrives(providers, target):
     for block in pictures_in_every_form():
-        sent = send(providers, target, [HumanMessage([text("See?"), block])])
-        assert png() in sent.replace("-", "+").replace("_", "/"), block.keys()
+        asked = [HumanMessage([text("See?"), block])]
+        found = [HumanMessage("Go."), round_of("a")[0], ToolMessage([block], tool_call_id="a")]
+        for messages in (asked, found):
+            sent = send(providers, target, messages)
+            assert png() in sent.replace("-", "+").replace("_", "/"), block.keys()
 
 
 def test_gemini_gets_each_call_its_own_result(providers):

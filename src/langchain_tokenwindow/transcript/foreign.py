@@ -11,6 +11,8 @@ from langchain_core.messages import (
     HumanMessage,
     SystemMessage,
     ToolMessage,
+    convert_to_openai_image_block,
+    is_data_content_block,
 )
 
 from langchain_tokenwindow.transcript.calls import CALL_BLOCKS
@@ -100,6 +102,8 @@ def convert_input(message: BaseMessage, client: str) -> list[BaseMessage]:
                 status="error" if fields.get("is_error") else "success",
             )
             results += convert_input(result, client)
+    if client == "mistral" and isinstance(message, ToolMessage):
+        blocks = list(map(_openai_picture, blocks))  # Its client does this only for the user's.
     return [*results, with_blocks(message, blocks)] if blocks or not results else results
 
 
@@ -203,6 +207,13 @@ def _convert_block(block: Block, client: str) -> list[Block]:
     if not isinstance(text, str):
         text = json.dumps(fields.get("json", fields), ensure_ascii=False, default=str)
     return [{"type": "text", "text": text}]
+
+
+def _openai_picture(block: Block) -> Block:
+    fields = unwrap(block)
+    is_standard = fields.get("type") == "image" and is_data_content_block(fields)
+    has_data = "url" in fields or ("mime_type" in fields and "file_id" not in fields)
+    return convert_to_openai_image_block(fields) if is_standard and has_data else block
 
 
 def _standard_media(block: dict[str, Any]) -> Block:

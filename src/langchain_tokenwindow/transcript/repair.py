@@ -6,7 +6,6 @@ depends on the request as a whole.
 """
 
 from itertools import pairwise
-from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
@@ -214,55 +213,3 @@ def _without_unsendable_media(messages: list[BaseMessage], client: str) -> list[
         for message in messages[:question]
     ]
     return or_original(earlier + messages[question:], messages)
-
-
-def repair(turn: list[BaseMessage], *, open_ended: bool = False) -> list[BaseMessage]:
-    """Follow each tool call with exactly one result."""
-    kept = [_without_stranded_reasoning(m) if isinstance(m, AIMessage) else m for m in turn]
-    return or_original(calls.with_results(kept, open_ended=open_ended), turn)
-
-
-def without_thinking(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """Remove Claude's signed thinking, which is refused once anything before it has changed.
-
-    Messages that have none come back as the same list.
-    """
-    stripped = [
-        message if isinstance(message.content, str) else _without_thinking(message)
-        for message in messages
-    ]
-    return messages if stripped == messages else stripped
-
-
-def _without_thinking(message: BaseMessage) -> BaseMessage:
-    kept = [block for block in message.content if not _is_signed(block)]
-    if len(kept) == len(message.content):
-        return message
-    # Gemini's blocks look the same, and must go back as they came.
-    source = message.response_metadata
-    if "google" in str(source.get("model_provider")) or "gemini" in str(source.get("model_name")):
-        return message
-    return message.model_copy(update={"content": kept or ""})
-
-
-def _is_signed(block: Any) -> bool:
-    if not isinstance(block, dict):
-        return False
-    kind = block.get("type")
-    if kind == "non_standard":
-        return _is_signed(block.get("value"))
-    if kind == "reasoning":
-        return "signature" in (block.get("extras") or ())
-    return kind in ("thinking", "redacted_thinking", "reasoning_content")
-
-
-def _without_stranded_reasoning(message: AIMessage) -> AIMessage:
-    """The Responses API refuses a reasoning item that nothing follows, as in a cut-off reply."""
-    if isinstance(message.content, str) or message.tool_calls:
-        return message
-    kept = list(message.content)
-    while kept and isinstance(kept[-1], dict) and str(kept[-1].get("id")).startswith("rs_"):
-        kept.pop()
-    if len(kept) == len(message.content):
-        return message
-    return message.model_copy(update={"content": kept or ""})
