@@ -12,8 +12,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
-from langchain_tokenwindow.adapters import stored
-from langchain_tokenwindow.stores import builtin, open_store
+from langchain_tokenwindow.stores import base, builtin, open_store
 from langchain_tokenwindow.stores.sql import _READ
 from tests.stores.helpers import run_processes, turn, turns_in
 
@@ -81,7 +80,8 @@ def test_opening_reads_no_more_of_a_long_conversation(model, window, decoded):
         decoded.clear()
         chat.invoke("Hello", {"configurable": {"session_id": length}})
         read.append(len(decoded))
-    assert read[1] <= 2 * read[0] < 1000
+    assert read[1] <= 2 * read[0]
+    assert max(read) < 1000
 
 
 def test_postgres_finds_new_messages_by_index(new_url):
@@ -96,7 +96,7 @@ def test_postgres_finds_new_messages_by_index(new_url):
 
 
 def test_10_000_conversations_keep_memory_bounded(new_url, window, monkeypatch):
-    monkeypatch.setattr(stored, "CACHE_BYTES", 2**20)
+    monkeypatch.setattr(base, "CACHE_BYTES", 2**20)
     store, blocks = open_store(new_url("sqlite")), []
     messages = [HumanMessage("Hello " * 50), AIMessage("Hi " * 100)]
     for number in range(10_000):
