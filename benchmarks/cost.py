@@ -1,16 +1,16 @@
 """The input bill for a long chat when a repeated prefix costs a tenth: python -m benchmarks.cost"""
 
-from itertools import takewhile
+from itertools import product, takewhile
 
-from benchmarks.recall import COUNTER, MODEL, chats
+from benchmarks.recall.sets import COUNTER, MODEL, chats, show
 from langchain_tokenwindow import Relevance, TokenWindow, Truncate
 
-TURNS, BUDGET, CACHED_PRICE = 500, 16_000, 0.1
+TURNS, CACHED_PRICE = 500, 0.1
 
 
-def bill(history, **options):
+def bill(history, budget, **options):
     """Tokens sent, and billed. Leading messages that the last request also had are cached."""
-    window = TokenWindow(MODEL, max_input_tokens=BUDGET, **options)
+    window = TokenWindow(MODEL, max_input_tokens=budget, **options)
     questions = [at for at, message in enumerate(history) if message.type == "human"][:TURNS]
     sent, cached, last = 0, 0, []
     for at in questions:
@@ -23,15 +23,17 @@ def bill(history, **options):
 
 
 def main():
-    history = [message for messages, _ in chats("beam") for message in messages]
-    bills = {
-        "sliding window": bill(history, strategy=Truncate, cut_to=1.0),
-        "Truncate": bill(history, strategy=Truncate),
-        "Relevance": bill(history, strategy=Relevance),
-    }
-    print(f"{'':<16}{'sent':>12}{'billed':>12}{'of sliding':>12}")
-    for name, (sent, billed) in bills.items():
-        print(f"{name:<16}{sent:>12,}{billed:>12,.0f}{billed / bills['sliding window'][1]:>12.1%}")
+    show("", ["sent", "billed", "of sliding"])
+    for name, budget in product(("beam", "realmem"), (8000, 16_000, 64_000)):
+        history = [message for chat in chats(name) for message in chat.messages]
+        bills = {
+            "sliding": bill(history, budget, strategy=Truncate, cut_to=1.0),
+            "Truncate": bill(history, budget, strategy=Truncate),
+            "Relevance": bill(history, budget, strategy=Relevance),
+        }
+        for label, (sent, billed) in bills.items():
+            share = billed / bills["sliding"][1]
+            show(f"{name}, {budget:,}: {label}", [f"{sent:,}", f"{billed:,.0f}", f"{share:.1%}"])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ import zlib
 from langchain_core.embeddings import Embeddings
 from langchain_core.messages import HumanMessage, convert_to_messages
 
-from langchain_tokenwindow import Relevance, TokenWindow
-from tests.support.chats import MODEL, chat
+from langchain_tokenwindow import Relevance, RunnableWithMemory, TokenWindow
+from langchain_tokenwindow.stores.builtin import BuiltInStore
+from langchain_tokenwindow.stores.sqlite import SQLiteBackend
+from tests.support.chats import MODEL, Scripted, chat, text_of
 
 FACT = "My locker code is 7391."
 QUESTION = "What is my locker code?"
@@ -68,3 +70,43 @@ class Concepts(Embeddings):
     async def aembed_query(self, text):
         self.awaited += 1
         return self.embed_query(text)
+
+
+def said(text, time=None, name=None):
+    return HumanMessage(text, name=name, response_metadata={"created_at": time} if time else {})
+
+
+class Worker:
+    """One process's chain on a store."""
+
+    def __init__(self, store, strategy=None, budget=600):
+        self.store, self.model = store, Scripted()
+        fitter = window(strategy or Relevance(scope="owner"), budget)
+        self.chain = RunnableWithMemory(self.model, fitter, store=store)
+
+    def keep(self, session_id, messages, owner="ana", **options):
+        self.store.append(session_id, messages)
+        self.store.update(session_id, owner=owner, **options)
+
+    def ask(self, question=QUESTION, session_id="new", **configurable):
+        """The text of the request."""
+        config = {"configurable": {"session_id": session_id, "owner": "ana", **configurable}}
+        self.chain.invoke(question, config)
+        return text_of(self.model.requests[-1])
+
+
+class Database(BuiltInStore):
+    """A SQLite store with caches of its own. It counts messages read and bytes of notes written."""
+
+    def __init__(self, path):
+        self._backend = SQLiteBackend(str(path))
+        self.messages = self.written = 0
+
+    def read(self, *args):
+        page = super().read(*args)
+        self.messages += len(page.messages)
+        return page
+
+    def put_derived(self, session_id, epoch, values, **options):
+        self.written += sum(map(len, values.values()))
+        super().put_derived(session_id, epoch, values, **options)

@@ -1,26 +1,29 @@
+import asyncio
 import threading
+from hashlib import blake2b
 
+import numpy as np
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_openai import OpenAIEmbeddings
 
-from langchain_tokenwindow import Relevance, RunnableWithMemory
-from tests.relevance.helpers import FACT, Concepts, ask, best, buried, recalled, window
+from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory
+from tests.relevance.helpers import FACT, Concepts, Worker, ask, best, buried, recalled, window
 from tests.support.chats import Scripted, chat, session, text_of, tool_round
 
-PUPPY, DOG = "We adopted a puppy, Biscuit.", "Who is the dog?"
+PUPPY, DOG = "The puppy is Biscuit.", "Who is the dog?"
 HISTORY = buried(PUPPY, ("ai", "Lovely."), *chat(3, tag="then "), FACT, ("ai", "Noted."), turns=80)
 
 
 def test_meaning_finds_what_words_miss_and_words_still_count():
     fitter = window(Relevance(Concepts()))
-    assert ask(HISTORY, DOG).recalled == []
+    assert PUPPY not in recalled(ask(HISTORY, DOG))
     assert best(ask(HISTORY, DOG, fitter)) == PUPPY
     assert best(ask(HISTORY, "lockers", fitter)) == FACT
 
 
-def test_a_question_with_no_bearing_recalls_nothing():
-    assert ask(HISTORY, "Explain photosynthesis", window(Relevance(Concepts()))).recalled == []
+def test_a_question_with_no_bearing_recalls_only_what_the_user_said_of_themselves():
+    assert recalled(ask(HISTORY, "Explain photosynthesis", window(Relevance(Concepts())))) == [FACT]
 
 
 def test_each_message_is_embedded_once_in_batches():
@@ -114,3 +117,42 @@ def test_openai_embeddings(server):
     )
     fit = ask(HISTORY, fitter=window(Relevance(model)))
     assert (best(fit), fit.warnings) == (FACT, [])
+
+
+def test_vectors_that_format_1_stored_are_used(tmp_path):
+    """Format 1 kept half-precision unit vectors by a digest of their text, under a model's slot."""
+
+    def stored(text):
+        vector = np.array(Concepts().vector(text))
+        return (vector / np.linalg.norm(vector)).astype("<f2").tobytes()
+
+    slot = "embedding:Concepts:256:0"
+    probe = "Which embedding model is this? 42 green ideas sleep furiously in Zürich."
+    notes = {
+        f"{slot}:{blake2b(message.text.encode(), digest_size=16).hexdigest()}": stored(message.text)
+        for message in HISTORY
+    }
+    worker = Worker(InMemoryStore(), Relevance(model := Concepts()))
+    worker.store.put_notes(
+        "old", worker.store.append("old", HISTORY), {slot: stored(probe), **notes}
+    )
+    assert PUPPY in worker.ask(DOG, "old")
+    assert model.documents == []
+
+
+async def test_turns_that_wait_for_embeddings_hold_no_threads():
+    turns, waiting, release = 150, [], asyncio.Event()
+
+    class Slow(Concepts):
+        async def aembed_query(self, text):
+            waiting.append(threading.active_count())
+            if len(waiting) == turns:
+                release.set()
+            await release.wait()
+            return self.vector(text)
+
+    before, fitter = threading.active_count(), window(Relevance(Slow()), 300)
+    history = [HumanMessage(PUPPY), *HISTORY[-21:]]
+    fits = await asyncio.gather(*(fitter.afit([*history, f"{DOG} {n}"]) for n in range(turns)))
+    assert all(PUPPY in recalled(fit) and not fit.warnings for fit in fits)
+    assert max(waiting) - before < 50

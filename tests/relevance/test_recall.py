@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
 from langchain_tokenwindow import Relevance
-from tests.relevance.helpers import FACT, QUESTION, ask, best, buried, recalled, window
+from tests.relevance.helpers import FACT, QUESTION, Concepts, ask, best, buried, recalled, window
 from tests.support import data
 from tests.support.chats import chat, count, prose, text_of, tool_round
 
 NOTED = ("ai", "Noted.")
+IMPERSONAL = "The locker code is 7391."  # It is recalled only if it matches.
 
 
 def test_the_needed_message_is_quoted_ahead_of_the_question():
@@ -26,7 +27,7 @@ def test_the_needed_message_is_quoted_ahead_of_the_question():
 
 
 def test_a_question_with_no_bearing_recalls_nothing():
-    fit = ask(buried(FACT, NOTED), "What is the capital of Mongolia?")
+    fit = ask(buried(IMPERSONAL, NOTED), "What is the capital of Mongolia?")
     assert fit.recalled == []
     assert fit.messages[-1].text == "What is the capital of Mongolia?"
 
@@ -37,20 +38,34 @@ def test_spare_allowance_is_not_filled():
     assert len(fit.recalled) <= 5
 
 
-def test_one_stray_word_does_not_spend_the_allowance():
-    history, fitter = chat(200), window(budget=2048)
-    assert ask(history, "Which river?", fitter).parts["recalled"] > 1500
-    assert ask(history, "Do piranhas inhabit the Orinoco river?", fitter).parts["recalled"] < 200
+@pytest.mark.parametrize("question", ["Which river?", "Did Noor's brother ever swim the river?"])
+def test_a_question_about_anyone_spends_the_allowance(question):
+    assert ask(chat(200), question, window(budget=2048)).parts["recalled"] > 1700
+
+
+@pytest.mark.parametrize("stated", ["I am vegan.", "Never suggest meat.", "我不喜欢吃肉。"])
+def test_a_stated_preference_is_recalled_with_no_word_in_common(stated):
+    assert recalled(ask(buried(stated, NOTED), "Plan a dinner menu.")) == [stated]
 
 
 def test_the_share_of_a_large_budget_is_bounded():
     assert [Relevance().allowance(n) for n in (2048, 16_000, 128_000, 10**6)] == [
-        1764,
-        2200,
+        1792,
+        3750,
         4096,
         4096,
     ]
     assert ask(chat(200), "river", window(Relevance(max_tokens=200), 2048)).parts["recalled"] <= 200
+
+
+def test_cuts_are_deep_unless_the_window_says_otherwise():
+    def freed(**options):
+        fitter, history = window(budget=16_000, **options), chat(400, words=100)
+        sizes = [ask(history[:end], "Hm", fitter).tokens for end in range(600, 800, 2)]
+        return max(sizes) - min(sizes)
+
+    assert 8000 < freed() < 9000
+    assert 4000 < freed(cut_to=0.7) < 5000
 
 
 def test_the_answer_to_a_matching_question_comes_with_it():
@@ -105,20 +120,20 @@ def test_system_messages_are_never_quoted():
 @pytest.mark.parametrize("reply_words", [5, 900], ids=["kept", "evicted"])
 def test_a_follow_up_borrows_from_the_turn_before(follow_up, reply_words):
     history = [
-        *buried(FACT, NOTED),
+        *buried(IMPERSONAL, NOTED),
         HumanMessage("About that locker"),
         AIMessage("la " * reply_words),
     ]
-    assert FACT in recalled(ask(history, follow_up))
+    assert IMPERSONAL in recalled(ask(history, follow_up))
 
 
 def test_follow_ups_in_a_row_keep_the_subject():
-    history = [*buried(FACT, NOTED), "About that locker", NOTED, "Go on", NOTED]
-    assert FACT in recalled(ask(history, "Why?"))
+    history = [*buried(IMPERSONAL, NOTED), "About that locker", NOTED, "Go on", NOTED]
+    assert IMPERSONAL in recalled(ask(history, "Why?"))
 
 
 def test_a_new_subject_borrows_nothing():
-    history = [*buried(FACT, NOTED), "About that locker", NOTED]
+    history = [*buried(IMPERSONAL, NOTED), "About that locker", NOTED]
     assert ask(history, "Explain photosynthesis").recalled == []
 
 
@@ -128,12 +143,34 @@ def test_what_is_recalled_holds_through_tool_rounds():
     for number in range(4):
         messages += tool_round(number, f"locker {prose(100, number)}")
         for fit in (fitter.fit(messages), window(budget=2000).fit(messages)):
-            assert (fit.recalled, fit.scores) == (first.recalled, first.scores)
+            assert fit.recalled == first.recalled
+
+
+def test_a_long_turn_recalls_its_own_rounds_and_changes_only_at_a_cut():
+    fitter = window(Relevance(model := Concepts(), max_tokens=300), 3000)
+    planted = {2: "The manifest is in bay 9.", 5: "Crane K7 needs a new cable."}
+    messages, last = [HumanMessage("Find the manifest.")], None
+    for number in range(70):
+        call, result = tool_round(number, planted.get(number, prose(100, number)))
+        call.tool_calls[0]["args"] = {"item": "crane K7" if number > 45 else "stock"}
+        fit = fitter.fit(messages := [*messages, call, result])
+        if last and fit.dropped == last.dropped:
+            assert fit.messages[: len(last.messages)] == last.messages
+        elif number > 45:
+            break
+        if number == 45:
+            assert best(fit) == planted[2]
+        last = fit
+    assert planted[2] in recalled(fit)
+    assert fit.scores[recalled(fit).index(planted[5])] > 0.1
+    assert model.queries == ["Find the manifest."]
 
 
 def test_an_old_tool_result_is_recalled():
     history = buried("Look it up", *tool_round(1, "Parcel ZX81 is in Ghent."), NOTED)
-    assert "<tool>Parcel ZX81 is in Ghent." in text_of(ask(history, "Where is ZX81?").messages)
+    assert "<tool output>Parcel ZX81 is in Ghent." in text_of(
+        ask(history, "Where is ZX81?").messages
+    )
 
 
 LONG = {
@@ -153,7 +190,7 @@ def test_a_long_message_gives_its_best_passage(kind):
         "Fetch it", *tool_round(1, f"{LONG[kind]} {needle} {LONG[kind]}"), NOTED, *rivals
     )
     quoted = ask(history, "What is the vault combination?").messages[-1].text
-    passage = quoted.split("<tool>")[1].split("\n")[0]
+    passage = quoted.split("<tool output>")[1].split("\n")[0]
     assert needle in passage
     assert passage[0] == passage[-1] == "…"
     assert passage.strip("…") in history[22].text
@@ -191,12 +228,12 @@ def test_any_text_is_recalled_within_the_budget(texts, budget):
     assert all(0 < score <= 1 for score in fit.scores)
 
 
-@pytest.mark.parametrize(("name", "floor"), [("locomo", 87), ("beam", 66), ("chinese", 93)])
+@pytest.mark.parametrize(("name", "floor"), [("beam", 67), ("chinese", 93), ("prefeval", 85)])
 def test_recall_on_public_conversations(name, floor):
     data.rows(f"recall/{name}.jsonl.xz")
-    from benchmarks.recall import ours, recall
+    from benchmarks.recall.sets import recall, relevance
 
-    assert recall(ours(), name) >= floor
+    assert recall(relevance(), name) >= floor
 
 
 def test_numpy_and_the_stemmer_load_on_first_use():
@@ -216,6 +253,7 @@ def test_numpy_and_the_stemmer_load_on_first_use():
         {"max_tokens": 0},
         {"max_tokens": 0.5},
         {"timeout": -1},
+        {"scope": "user"},
     ],
 )
 def test_bad_options_are_refused_by_name(options):

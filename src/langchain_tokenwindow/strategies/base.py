@@ -125,6 +125,16 @@ class Past:
         """The tokens of the line that names a conversation. `None` is this one."""
         return self.count(source_tag(source))
 
+    def headings(self, source: str | None, day: date | None) -> dict[Hashable, int]:
+        """The tokens of each line that a quote needs above it. Quotes share lines of equal key."""
+        needed: dict[Hashable, int] = {}
+        if day:
+            needed[source, day] = needed["today"] = self.day_tokens
+        if source is not None:
+            needed["source", source] = self.source_tokens(source)
+            needed["source", None] = self.source_tokens(None)
+        return needed
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -231,6 +241,10 @@ class BuiltinStrategy(Strategy):
     def recall(self, past: Past) -> Recall:
         """Answer for one request, waiting on this thread."""
         return bridge.run(self.steps(past))
+
+    def cut_tokens(self, budget: int) -> int:
+        """The least that a cut between turns should free, unless the window has a `cut_to`."""
+        return 0
 
     @property
     def prepares(self) -> bool:

@@ -13,6 +13,7 @@ from langchain_tokenwindow.transcript.segments import SEGMENT
 from langchain_tokenwindow.window.sizes import Run, Sizes
 
 _CUT_TO = 0.7
+_DEEPEST = 0.7  # The most of the room for turns that a strategy can have a cut free.
 # The share of a turn's room that a cut inside it frees. It is deep because all that a cut keeps
 # is paid for again, and an agent reaches the next cut within a few calls.
 _DEEP_CUT = 0.7
@@ -44,6 +45,7 @@ class Grid:
             line at this offset makes that cut as deep as the later ones.
         fixed: The tokens of the system prompt, the tools and the schema.
         notice: The tokens of the line that says that rounds are left out.
+        least: The tokens that a strategy wants each cut between turns to free.
     """
 
     budget: int
@@ -51,12 +53,14 @@ class Grid:
     held: int
     fixed: int
     notice: int
+    least: int = 0
 
     @property
     def block(self) -> int:
         """What a cut between turns frees: a share of the budget, or of what strategies leave."""
         whole = min(self.budget, 1.5 * (self.budget - self.held))
-        return max(1, int((1 - (self.cut_to or _CUT_TO)) * whole))
+        least = 0 if self.cut_to else min(self.least, int(_DEEPEST * (self.budget - self.held)))
+        return max(1, least, int((1 - (self.cut_to or _CUT_TO)) * whole))
 
     def among_turns(self, history: Sizes, room: int) -> int:
         """The cut in earlier turns. Only a long one with tool rounds is cut inside."""

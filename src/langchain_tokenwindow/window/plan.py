@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain, islice, pairwise
 
 from langchain_tokenwindow.counting import RequestCounter
-from langchain_tokenwindow.strategies.base import Strategy
+from langchain_tokenwindow.strategies.base import BuiltinStrategy, Strategy
 from langchain_tokenwindow.transcript.quoting import rounds_notice
 from langchain_tokenwindow.transcript.segments import SEGMENT
 from langchain_tokenwindow.window import pinning
@@ -128,7 +128,7 @@ class Planner:
         room = self._text_room - used - self.rounds.tokens_from(0)
         cut = max(self._or_previous_turn(plan.cut, room), plan.settled)
         if self.budget - sum(self._held) < min(_CACHEABLE, self.budget // 2):
-            cut = min(cut, replace(self._grid, held=0).among_turns(self.history, room))
+            cut = min(cut, replace(self._grid, held=0, least=0).among_turns(self.history, room))
         returning = range(max(cut, newest_quote + 1, self._pinned_to), plan.cut)
         cut = next(self.request.transcript.find("u", returning), plan.cut)
         return replace(plan, cut=cut, pins=[pin for pin in plan.pins if pin.span.stop <= cut])
@@ -258,12 +258,14 @@ class Planner:
     @cached_property
     def _grid(self) -> Grid:
         notice = rounds_notice(range(10**4, 10**5), self.request.history_tools)
+        built_in = (s for s in self.options.strategies if isinstance(s, BuiltinStrategy))
         return Grid(
             budget=self.budget,
             cut_to=self.options.cut_to,
             held=sum(self._held),
             fixed=self.fixed,
             notice=self.counter.text(notice),
+            least=max((strategy.cut_tokens(self.budget) for strategy in built_in), default=0),
         )
 
     @cached_property

@@ -144,7 +144,7 @@ class _Admission:
                 break
             if _place(quote) in taken or (quoted := self._read(quote)) is None:
                 continue
-            needed = self._headings(quoted.line)
+            needed = past.headings(quoted.line.source, quoted.line.day)
             tokens = past.quote_tokens(quoted.message, quoted.line.text)
             tokens += sum(size for heading, size in needed.items() if heading not in headings)
             if tokens <= left:
@@ -164,16 +164,6 @@ class _Admission:
         day = past.day(past.time(quote.position) if own else quote.time)
         line = Line(speaker_tag(message), text, day, quote.source)
         return Quoted(quote, message, line) if text else None
-
-    def _headings(self, line: Line) -> dict[Hashable, int]:
-        """The lines that a quote needs above it, and their tokens."""
-        past, needed = self._past, dict[Hashable, int]()
-        if line.day:
-            needed[line.source, line.day] = needed["today"] = past.day_tokens
-        if line.source is not None:
-            needed["source", line.source] = past.source_tokens(line.source)
-            needed["source", None] = past.source_tokens(None)
-        return needed
 
 
 def _place(quote: Quote) -> Hashable:

@@ -2,25 +2,30 @@
 
 import re
 
+from .terms import PART, fold, split, terms
 from .words import FIRST_PERSON, SECOND_PERSON, STANDING
 
 _REQUEST = re.compile(
     r"\b(?:can|could|would|will) you\b|\b(?:tell|told|give|gave|show|showed|sent|remind|help) me\b"
 )
+_CAPITALISED = re.compile(r"(?<=\w )[A-Z][a-z]+")
+SPEAKER = "@"
+"""Starts a term of a speaker's name, which no term of a text can."""
 
 
-def asks(text: str) -> bool:
-    return "?" in text or "؟" in text
+def asks(folded: str) -> bool:
+    """Whether a text has a question in it."""
+    return "?" in folded or "؟" in folded
 
 
-def is_standing(text: str) -> bool:
-    """Whether a folded text reads like a lasting rule or taste."""
-    return any(map(text.__contains__, STANDING))
+def is_standing(folded: str) -> bool:
+    """Whether a text reads like a lasting rule or taste."""
+    return any(map(folded.__contains__, STANDING))
 
 
 def persons(words: list[str], unspaced: str) -> tuple[int, int]:
-    """How often the speaker refers to themselves, and to the listener."""
-    bare = [word.partition("'")[0] for word in words]
+    """How often the speaker refers to themselves, and how often to the listener."""
+    bare = " ".join(words).replace("'", " ").split()
     first, second = (
         sum(map(pronouns.__contains__, bare))
         + sum(map(unspaced.count, pronouns if unspaced else ()))
@@ -29,6 +34,21 @@ def persons(words: list[str], unspaced: str) -> tuple[int, int]:
     return first, second
 
 
-def without_requests(text: str) -> str:
+def without_requests(folded: str) -> str:
     """Drop "can you" and "tell me", whose pronouns do not say whom a question is about."""
-    return _REQUEST.sub(" ", text)
+    return _REQUEST.sub(" ", folded)
+
+
+def speaker_terms(name: str) -> list[str]:
+    """The terms under which the index keeps a speaker's name."""
+    return _as_speakers([*terms(name), *split(fold(name))[0]])
+
+
+def mentioned_speakers(question: str) -> list[str]:
+    """The `speaker_terms` that a question may mean. A capital tells "Will" from the stop word."""
+    names = [word.lower() for word in _CAPITALISED.findall(question)]
+    return _as_speakers([*terms(question), *names])
+
+
+def _as_speakers(found: list[str]) -> list[str]:
+    return [SPEAKER + term for term in dict.fromkeys(found) if not term.startswith(PART)]

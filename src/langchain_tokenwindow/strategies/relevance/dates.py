@@ -40,12 +40,12 @@ _PHRASES = {
         |(?<!next )(?<!every )(?:mon|tues|wednes|thurs|fri|satur|sun)day)\b""",
     "zh": rf"""(?:{_YEAR}年)?{_HAN_NUMBER}月(?:{_HAN_NUMBER}[日号號])?
         |{_HAN_NUMBER}(?:天|周|个月|年)前|[今昨前]天|[今去]年|[上本]个?月
-        |(?<!下)(?:周|星期)[一二三四五六日天]|[上本]周(?![一二三四五六日天])""",
+        |(?<!下)上?(?:周|星期)[一二三四五六日天]|[上本]周(?![一二三四五六日天])""",
     "ja": r"\d{1,3}(?:日|週間|か月)前|一?昨日|今日|[先今][週月]|[月火水木金土日]曜日",
     "ko": r"\d\d?월 \d\d?일|\d{1,3}(?:일|주|개월|년) 전|어제|오늘|지난[주달]|작년",
     "es": rf"""\b(?:ayer|anteayer|hoy|hace (?:\d+|una?) (?:días?|semanas?|mes|meses|años?)
         |la semana pasada|el (?:mes|año) pasado|lunes|martes|miércoles|jueves|viernes|sábado|domingo
-        |(?:\d\d? de )?(?:enero|febrero|marzo|abril|(?<=e[n ]) ?mayo|junio|julio|agosto|septiembre
+        |(?:\d\d? de )?(?:enero|febrero|marzo|abril|(?<=de |en )mayo|junio|julio|agosto|septiembre
         |octubre|noviembre|diciembre)(?: de {_YEAR})?)\b""",
     "fr": rf"""\b(?:aujourd'hui|il y a \w+ (?:jours?|semaines?|mois|ans?)|la semaine dernière
         |le mois dernier|l'année dernière|lundi|mardi|mercredi|jeudi|vendredi|samedi|dimanche
@@ -74,7 +74,7 @@ _REWORDINGS = {
     "[号號]": "日",
 }
 _UP_TO_TODAY = re.compile("(?:the last|past) (?!weekend)")
-_COUNTED_BACK = re.compile(r"ago|前|전|hace|il y a|vor |назад")
+_COUNTED_BACK = re.compile(r" ago$|前(?!天)|전|hace|il y a|vor |назад")
 _MOST_PHRASES, _YEARS_BACK = 4, 10
 _SECONDS = 86_400
 # People tell of a thing in the days after it more than in the days before.
@@ -90,16 +90,14 @@ class Period(NamedTuple):
 
 def named_periods(question: str, today: date) -> list[Period]:
     """The periods that a question names, such as "last Tuesday", "in May" or "3 weeks ago"."""
-    text = " ".join(unicodedata.normalize("NFKC", question).lower().replace("’", "'").split())
-    phrases = (
-        (language, match[0].strip())
-        for language, pattern in _PATTERNS.items()
-        for match in pattern.finditer(text)
-    )
+    return [period for found in _phrases(question) for period in _read(*found, today)]
+
+
+def counting_phrases(question: str) -> list[str]:
+    """The phrases that count back from today, whose words say nothing of the subject."""
+    found = (phrase for phrase, _ in _phrases(question))
     return [
-        period
-        for language, phrase in islice(phrases, _MOST_PHRASES)
-        for period in _read(phrase, language, today)
+        phrase for phrase in found if _COUNTED_BACK.search(phrase) or _UP_TO_TODAY.match(phrase)
     ]
 
 
@@ -116,8 +114,21 @@ def nearness(
     return np.where(distance <= 0, 1, 0.8 / (1 + distance**2)).astype(np.float32)
 
 
+def _phrases(question: str) -> Iterator[tuple[str, str]]:
+    """The first few phrases that look like dates, each with its language."""
+    text = " ".join(unicodedata.normalize("NFKC", question).lower().replace("’", "'").split())
+    found = (
+        (match[0].strip(), language)
+        for language, pattern in _PATTERNS.items()
+        for match in pattern.finditer(text)
+    )
+    return islice(found, _MOST_PHRASES)
+
+
 def _read(phrase: str, language: str, today: date) -> Iterator[Period]:
     """The period that a phrase means. "May" with no year means that month in any recent one."""
+    if re.fullmatch("上(?:周|星期).", phrase):  # That day of last week, counted back from Monday.
+        phrase, today = phrase[1:], today - timedelta(today.weekday())
     day, unit = _parse(phrase, language, today)
     if day is None:
         return

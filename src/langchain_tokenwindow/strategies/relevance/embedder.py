@@ -2,95 +2,102 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
 from langchain_tokenwindow import bridge
+from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.transcript.entries import Notes
 
-from .index import Floats, digest
+from .bm25 import Floats
+from .index import digest
+from .sources import Source
 
-BATCH = 64
 # With the batch size, this keeps within OpenAI's limits for one input and for one request.
 _CHARACTERS = 4000
 _STORED = np.dtype("<f2")
 _PROBE = "Which embedding model is this? 42 green ideas sleep furiously in Zürich."
 _SAME_MODEL = 0.02  # Hosted models vary a little from call to call.
+_ENTRY_BYTES = 300
 
 
 @dataclass(frozen=True)
 class Embedder:
-    """Gives unit vectors, rounded as they are stored, so that a restart changes no answer."""
+    """Gives unit vectors, rounded as they are stored, so that a restart changes no answer.
+
+    Attributes:
+        model: The user's embedding model.
+        timeout: The seconds to wait for one call.
+        cache: Vectors by their text's digest. A stored conversation's stay out of it, so that
+            they go when it is cleared.
+    """
 
     model: Embeddings
     timeout: float | None
     cache: SizedCache[bytes]
-    notes: Notes | None
 
-    def query(self, text: str) -> Floats:
-        return _decode(self._embed_query(text))
+    def query(self, text: str) -> Steps[Floats]:
+        """The vector of a question."""
+        return _decode((yield from self._embed_query(text)))
 
-    def documents(self, texts: Sequence[str], dimensions: int) -> list[Floats]:
-        """One batch: from the notes, else from the cache, else from the model."""
+    def documents(
+        self, texts: Sequence[str], dimensions: int, source: Source, covers: int
+    ) -> Steps[list[Floats]]:
+        """The vectors of one batch of texts, which are among a source's first `covers` messages."""
         inputs = list(map(_input, texts))
-        distinct = list(dict.fromkeys(inputs))
-        if self.notes is None or not inputs:
-            found = self._embed(distinct, dimensions)
+        digests = {text: digest(text) for text in inputs}
+        if source.in_store:
+            prefix = yield from self._prefix(source)
+            keys = {text: f"{prefix}:{digests[text].hex()}" for text in digests}
+            kept = source.get_notes(list(keys.values()))
         else:
-            keys = {text: f"{self._prefix}:{digest(text).hex()}" for text in distinct}
-            saved = zip(distinct, self.notes.get(list(keys.values())), strict=True)
-            found = {text: vector for text, vector in saved if vector}
-            if fresh := self._embed([text for text in distinct if text not in found], dimensions):
-                self.notes.put({keys[text]: vector for text, vector in fresh.items()})
-            found |= fresh
+            kept = list(map(self.cache.get, digests.values()))
+        found = {text: vector for text, vector in zip(digests, kept, strict=True) if vector}
+
+        if missing := [text for text in digests if text not in found]:
+            vectors = _encode((yield from self._embed(missing)), (len(missing), dimensions))
+            found.update(zip(missing, vectors, strict=True))
+            if source.in_store:
+                source.put_notes({keys[text]: found[text] for text in missing}, covers=covers)
+            else:
+                for text in missing:
+                    self.cache.put(digests[text], found[text], len(found[text]) + _ENTRY_BYTES)
         return [_decode(found[text]) for text in inputs]
 
-    def is_working(self) -> bool:
+    def is_working(self) -> Steps[bool]:
         """Whether the model takes a harmless text, so that a refusal was down to its input."""
-        twins = self.model.embed_documents, self.model.aembed_documents
         try:
-            bridge.run(bridge.call(*twins, [_PROBE], timeout=self.timeout))
+            yield from self._embed([_PROBE])
         except Exception:
             return False
         return True
 
-    def _embed(self, texts: list[str], dimensions: int) -> dict[str, bytes]:
-        found = {text: vector for text in texts if (vector := self.cache.get(digest(text)))}
-        if missing := [text for text in texts if text not in found]:
-            twins = self.model.embed_documents, self.model.aembed_documents
-            vectors = bridge.run(bridge.call(*twins, missing, timeout=self.timeout))
-            encoded = _encode(vectors, (len(missing), dimensions))
-            for text, vector in zip(missing, encoded, strict=True):
-                self.cache.put(digest(text), vector, len(vector) + 300)
-                found[text] = vector
-        return found
+    def _embed(self, texts: list[str]) -> Steps[list[list[float]]]:
+        twins = self.model.embed_documents, self.model.aembed_documents
+        return bridge.call(*twins, texts, timeout=self.timeout)
 
-    def _embed_query(self, text: str) -> bytes:
+    def _embed_query(self, text: str) -> Steps[bytes]:
         twins = self.model.embed_query, self.model.aembed_query
-        vector = bridge.run(bridge.call(*twins, _input(text), timeout=self.timeout))
+        vector = yield from bridge.call(*twins, _input(text), timeout=self.timeout)
         return _encode([vector], (1, len(vector)))[0]
 
-    @cached_property
-    def _prefix(self) -> str:
-        """Where this model's vectors are in the notes.
+    def _prefix(self, source: Source) -> Steps[str]:
+        """Where this model's vectors are in a conversation's notes.
 
         `Embeddings` has no name to go by, and a deployment or a local path can be pointed at
         another model. So a model is known by its vector for a fixed text.
         """
-        assert self.notes is not None
-        probe = self.cache.get(_PROBE) or self._embed_query(_PROBE)
+        probe = self.cache.get(_PROBE) or (yield from self._embed_query(_PROBE))
         self.cache.put(_PROBE, probe, len(probe))
         slot = 0
         while True:
             key = f"embedding:{type(self.model).__name__}:{len(probe) // _STORED.itemsize}:{slot}"
-            if (owner := self.notes.get([key])[0]) is None:
-                self.notes.put({key: probe})
-                owner = self.notes.get([key])[0] or probe  # Another worker may have come first.
-            if np.linalg.norm(_decode(owner) - _decode(probe)) <= _SAME_MODEL:
+            if (taken := source.get_notes([key])[0]) is None:
+                source.put_notes({key: probe}, covers=0)
+                taken = source.get_notes([key])[0] or probe  # Another worker may have come first.
+            if np.linalg.norm(_decode(taken) - _decode(probe)) <= _SAME_MODEL:
                 return key
             slot += 1
 

@@ -1,143 +1,134 @@
-"""An inverted index of one conversation, which grows a message at a time."""
+"""What ranking knows of each message: its terms, and a few facts. It holds no text."""
 
-from array import array
-from bisect import bisect_left
-from collections import Counter
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import Self
 
 import numpy as np
-from langchain_core.messages import BaseMessage
 from numpy.typing import NDArray
 
-from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.turns import opens_turn
 
 from . import cues
-from .terms import fold, split, terms_of
+from .bm25 import TextIndex
+from .postings import Postings, Rows, Vocabulary, hashes
+from .sources import Entry
+from .terms import fold, split
 
-Floats = NDArray[np.float32]
-Flags = NDArray[np.bool_]
-Positions = NDArray[np.intp]
-
-_PAGE = 1024
-_COUNT_BITS = 5  # A posting is a position and, in its low bits, how often the term is there.
-_MAX_COUNT = (1 << _COUNT_BITS) - 1
-_NEVER = 2**31 - 1
-# What CPython takes for a dictionary entry with its key and value.
-_TERM_BYTES, _DIGEST_BYTES = 190, 110
-
-
-def quotable_text(message: BaseMessage) -> str:
-    """A message's text, or nothing if it must not or need not be quoted."""
-    text = "" if role(message) == "system" else plain_text(message)
-    return "" if text.isspace() else text
-
-
-def digest(text: str) -> bytes:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+FACTS = np.dtype(
+    [
+        ("time", "<f8"),  # In Unix seconds, or NaN.
+        ("digest", "<u8"),  # Of the speaker and the text, to tell repeats by.
+        ("tokens", "<f4"),  # A rough count.
+        ("personal", "<f4"),  # From -1 for a message that is all "you" to 1 for all "I".
+        ("novelty", "<f4"),  # The share of its terms that are new to its conversation.
+        ("quotable", "?"),
+        ("by_user", "?"),
+        ("asks", "?"),  # Whether it has a question or a tool call, which the next message answers.
+        ("standing", "?"),  # Whether the user states a lasting rule or taste in it.
+    ]
+)
+_CUE_CHARACTERS = 8000  # How a message is worded shows well before its end.
 
 
 def rough_tokens(text: str) -> float:
     """Near enough for ranking. Only what is about to be quoted is really counted."""
-    return len(text.encode(errors="replace")) / 4
+    return (len(text) if text.isascii() else len(text.encode(errors="replace"))) / 4
+
+
+def digest(text: str) -> bytes:
+    """Sixteen bytes that stand for a text."""
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
 
 
 @dataclass(frozen=True)
-class View:
-    """The first `size` messages of an index, exactly as if it had seen no others."""
+class MessageIndex:
+    """A row for each message. It never changes, so requests can share it without a lock."""
 
-    size: int
-    length: Floats
-    """In terms."""
-    tokens: Floats
-    """A rough count, and 0 for what cannot be quoted."""
-    by_user: Flags
-    asks: Flags
-    standing: Flags
-    personal: Floats
-    """From -1 for a message that is all "you" to 1 for one that is all "I"."""
-    novelty: Floats
-    """The share of its terms that no earlier message has."""
-    repeated: Flags
-    """Whether the same speaker says just the same later."""
-    _postings: dict[str, "array[int]"]
+    words: TextIndex
+    facts: NDArray[np.void]
+    """In the layout of `FACTS`."""
 
-    def frequency(self, term: str) -> int:
-        """How many messages have the term."""
-        return bisect_left(self._postings.get(term, ()), self.size << _COUNT_BITS)
+    @classmethod
+    def of(
+        cls, entries: Sequence[Entry], vocabulary: Vocabulary, earlier: Sequence["MessageIndex"]
+    ) -> Self:
+        """Index messages. `earlier` has all those that come before them in the conversation."""
+        documents, facts = [], np.zeros(len(entries), FACTS)
+        for row, entry in enumerate(entries):
+            document, facts[row] = _analyse(entry, vocabulary)
+            documents.append(document)
+        words = TextIndex.of_hashes(documents)
+        before = [part for index in earlier for part in index.words.parts]
+        facts["novelty"] = words.parts[0].first_uses(before) / (words.lengths + 5)
+        return cls(words, facts)
 
-    def postings(self, term: str) -> tuple[Positions, Floats]:
-        """The messages that have the term, and how often each does."""
-        packed = np.frombuffer(self._postings[term][: self.frequency(term)], np.uint32)
-        return (packed >> _COUNT_BITS).astype(np.intp), (packed & _MAX_COUNT).astype(np.float32)
+    @classmethod
+    def join(cls, indexes: Sequence["MessageIndex"], *, merge: bool = True) -> Self:
+        """The rows of the indexes, one after another. See `TextIndex.join`."""
+        words = TextIndex.join([index.words for index in indexes], merge=merge)
+        return cls(words, np.frombuffer(b"".join([index.facts.data for index in indexes]), FACTS))
+
+    def select(self, rows: Rows) -> Self:
+        """An index of these distinct rows, in this order."""
+        return type(self)(self.words.select(rows), self.facts.take(rows))
+
+    def first(self, size: int) -> Self:
+        """An index of at most that many leading rows."""
+        return self if size >= len(self) else self.select(np.arange(size))
+
+    def compacted(self) -> Self:
+        """The same index, with nothing left of the rows that were dropped."""
+        return type(self)(self.words.compacted(), self.facts)
+
+    def to_bytes(self) -> bytes:
+        """The saved form, for an index of at most 2,048 rows that are in their first order."""
+        (postings,) = self.words.compacted().parts
+        arrays = np.array([len(self)], "<u4"), self.facts, self.words.lengths.astype("<f4")
+        return b"".join(array.tobytes() for array in arrays) + postings.to_bytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Read what `to_bytes` gave. Raises `ValueError` if it is damaged."""
+        size = int.from_bytes(data[:4], "little")
+        facts = np.frombuffer(data, FACTS, size, offset=4).copy()
+        lengths = np.frombuffer(data, "<f4", size, offset=4 + facts.nbytes).astype(np.float32)
+        postings = Postings.from_bytes(data[4 + facts.nbytes + lengths.nbytes :], size)
+        return cls(TextIndex(lengths, (postings,)), facts)
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the index takes."""
+        return self.words.nbytes + self.facts.nbytes
 
 
-class Index:
-    """Holds no text, so that a long conversation stays in its store."""
+EMPTY = MessageIndex(TextIndex(np.zeros(0, np.float32), ()), np.zeros(0, FACTS))
 
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self._postings: dict[str, array[int]] = {}
-        self._traits = [array("f") for _ in range(7)]
-        self._said_again = array("i")
-        self._last_said: dict[bytes, int] = {}
 
-    def view(self, messages: Sequence[BaseMessage], size: int) -> View:
-        """Catch up with the first `size` messages, reading only those that are new."""
-        for start in range(len(self._said_again), size, _PAGE):
-            for message in messages[start : min(start + _PAGE, size)]:
-                self._add(role(message), quotable_text(message))
-        length, tokens, by_user, asks, standing, personal, novelty = (
-            np.frombuffer(column[:size], np.float32) for column in self._traits
-        )
-        return View(
-            size=size,
-            length=length,
-            tokens=tokens,
-            by_user=by_user > 0,
-            asks=asks > 0,
-            standing=standing > 0,
-            personal=personal,
-            novelty=novelty,
-            repeated=np.frombuffer(self._said_again[:size], np.int32) < size,
-            _postings=self._postings,
-        )
-
-    def _add(self, speaker: str, text: str) -> None:
-        position = len(self._said_again)
-        folded = fold(text)
-        words, unspaced = split(folded)
-        counts = Counter(found := terms_of(words, unspaced))
-        new = self._post(position, counts)
-        novelty = new / (len(found) + 5)
-
-        key = digest(f"{speaker}:{text}")
-        if (earlier := self._last_said.get(key)) is not None:
-            self._said_again[earlier] = position
-            novelty = self._traits[-1][earlier]  # The repeat is quoted in the original's place.
-        self._last_said[key] = position
-        self._said_again.append(_NEVER)
-
-        first, second = cues.persons(words, unspaced)
-        traits = (
-            len(found),
-            rough_tokens(text),
-            speaker == "user",
-            cues.asks(folded),
-            speaker == "user" and cues.is_standing(folded),
-            (first - second) / (first + second + 1),
-            novelty,
-        )
-        for column, value in zip(self._traits, traits, strict=True):
-            column.append(value)
-        self.nbytes += new * _TERM_BYTES + _DIGEST_BYTES + 4 * (len(counts) + len(traits) + 1)
-
-    def _post(self, position: int, counts: Counter[str]) -> int:
-        """Returns how many of the terms are new."""
-        postings, known, base = self._postings, len(self._postings), position << _COUNT_BITS
-        for term, count in counts.items():
-            if (row := postings.get(term)) is None:
-                row = postings[term] = array("I")
-            row.append(base + (count if count < _MAX_COUNT else _MAX_COUNT))
-        return len(postings) - known
+def _analyse(entry: Entry, vocabulary: Vocabulary) -> tuple[bytes, tuple[float, ...]]:
+    """The hashes of a message's terms, and its `FACTS` but for novelty."""
+    message, text = entry.message, entry.text
+    folded, speaker = fold(text), role(message)
+    by_user = speaker == "user" and opens_turn(message)
+    words, unspaced = split(folded)
+    document = vocabulary.hashes(words, unspaced)
+    if message.name and text and speaker != "tool":
+        document += hashes(cues.speaker_terms(message.name))
+    first, second = cues.persons(words[: _CUE_CHARACTERS // 4], unspaced[:_CUE_CHARACTERS])
+    return document, (
+        entry.time.timestamp() if entry.time else math.nan,
+        int.from_bytes(digest(f"{speaker}:{message.name}:{text}")[:8], "little"),
+        rough_tokens(text),
+        (first - second) / (first + second + 1),
+        0,
+        bool(text),
+        by_user,
+        cues.asks(folded) or bool(vars(message).get("tool_calls")),
+        by_user and cues.is_standing(folded[:_CUE_CHARACTERS]),
+    )

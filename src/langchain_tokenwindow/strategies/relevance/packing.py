@@ -1,78 +1,89 @@
 """Spending an allowance on ranked messages."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 
 from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Quote
+from langchain_tokenwindow.transcript.quoting import escape
 
-from .index import Floats
+from .bm25 import best_first
+from .corpus import Corpus
 from .passages import best_passage
-from .ranking import Ranking, best_first
+from .ranking import Ranking
+from .sources import Entry
 
 _SHORTEST_PASSAGE = 24
-_LEAST_ROOM = 160
-_LEADS = 2
-_MISSES = 16
-# No tokenizer is expected to do this many times better than the rough count.
-_ROUGHNESS = 3
+_LEADS = 2  # How many of the best messages give a passage at once, if they cannot be whole.
+_MISSES = 16  # After this many messages that did not fit, the allowance counts as spent.
+_ROUGHNESS = 2  # No tokenizer is expected to do this many times better than the rough count.
 
 
 class Packer:
-    """Reads and counts only the messages that it is about to quote."""
+    """Chooses the quotes. It reads and counts only the messages that it is about to quote."""
 
-    def __init__(
-        self, past: Past, ranking: Ranking, tokens: Floats, read: Callable[[int], str]
-    ) -> None:
-        self._ranking, self._tokens, self._read, self._count = ranking, tokens, read, past.count
-        self._room = min(max(int(past.allowance * ranking.confidence), _LEAST_ROOM), past.allowance)
-        self._pinned = past.pinned
-        self._limit = max(past.allowance // 16, 96)
+    def __init__(self, past: Past, corpus: Corpus, ranking: Ranking) -> None:
+        self._past, self._corpus, self._ranking = past, corpus, ranking
+        self._tokens = corpus.index.facts["tokens"]
+        self._room = past.allowance
+        self._passage_limit = max(past.allowance // 16, 96)
         self._chosen: dict[int, tuple[str | None, int]] = {}
+        """For each row, its passage if it is not quoted whole, and the tokens that takes."""
+        self._headings: set[Hashable] = set()
 
     def pack(self) -> list[Quote]:
+        """The quotes, best first."""
         self._lead_with_passages()
         too_long: list[int] = []
-        for place, position in enumerate(self._ranking.order.tolist()):
+        for place, row in enumerate(self._ranking.order.tolist()):
             if self._room <= QUOTE_TOKENS or len(too_long) == _MISSES:
                 break
-            if position not in self._pinned and not self._take_whole(position):
-                too_long.append(position)
+            if not self._take_whole(row):
+                too_long.append(row)
                 if place < _LEADS:
-                    self._take_passage(position)
-        for position in too_long:
-            self._take_passage(position)
-        scores = self._ranking.scores
-        return [Quote(at, float(scores[at]), passage) for at, (passage, _) in self._chosen.items()]
+                    self._take_passage(row)
+        for row in too_long:
+            self._take_passage(row)
+        scores, chosen = self._ranking.scores, self._chosen.items()
+        return [self._corpus.quote(row, float(scores[row]), part) for row, (part, _) in chosen]
 
     def _lead_with_passages(self) -> None:
         """A long message ranks low for its cost, yet a part of it may beat every short one."""
-        coverage, long = self._ranking.coverage, self._tokens > 2 * self._limit
+        coverage, long = self._ranking.coverage, self._tokens > 2 * self._passage_limit
         best = float(coverage.max(where=~long, initial=0)) * 1.001
-        for position in best_first(coverage, long & (coverage > best), _LEADS).tolist():
-            self._take_passage(position, covering=best)
+        for row in best_first(coverage, long & (coverage > best), _LEADS).tolist():
+            self._take_passage(row, covering=best)
 
-    def _take_whole(self, position: int) -> bool:
-        room = self._room + self._chosen.get(position, (None, 0))[1]
-        if self._tokens[position] > room * _ROUGHNESS:
+    def _take_whole(self, row: int) -> bool:
+        room = self._room + self._chosen.get(row, (None, 0))[1]
+        if self._tokens[row] > room * _ROUGHNESS or not (entry := self._corpus.entry(row)):
             return False
-        cost = self._count(self._read(position)) + QUOTE_TOKENS
-        if cost <= room:
-            self._chosen[position], self._room = (None, cost), room - cost
-        return cost <= room
+        return self._take(row, entry, None, room)
 
-    def _take_passage(self, position: int, covering: float = 0) -> None:
-        limit = min(self._limit, self._room - QUOTE_TOKENS)
+    def _take_passage(self, row: int, covering: float = 0) -> None:
         # Cutting a short message would save little and could turn its sense.
-        short = self._tokens[position] < self._limit / 2
-        if (
-            short
-            or limit < _SHORTEST_PASSAGE
-            or position in self._chosen
-            or position in self._pinned
-        ):
+        short = self._tokens[row] < self._passage_limit / 2
+        if short or self._room < _SHORTEST_PASSAGE or row in self._chosen:
             return
-        text, weights = self._read(position), self._ranking.weights
-        passage, covered = best_passage(text, weights, limit, self._count)
-        if passage and covered >= covering:
-            cost = self._count(passage) + QUOTE_TOKENS
-            self._chosen[position] = (passage, cost)
-            self._room -= cost
+        if not (entry := self._corpus.entry(row)):
+            return
+        markup = self._past.quote_tokens(entry.message) + sum(
+            self._new_headings(row, entry).values()
+        )
+        if (limit := min(self._passage_limit, self._room - markup)) >= _SHORTEST_PASSAGE:
+            weights, count = self._ranking.weights, lambda text: self._past.count(escape(text))
+            within = self._corpus.best_chunk(row, weights)
+            passage, covered = best_passage(entry.text, weights, limit, count, within)
+            if passage and covered >= covering:
+                self._take(row, entry, passage, self._room)
+
+    def _take(self, row: int, entry: Entry, passage: str | None, room: int) -> bool:
+        tokens = self._past.quote_tokens(entry.message, passage or entry.text)
+        headings = self._new_headings(row, entry)
+        if (left := room - tokens - sum(headings.values())) >= 0:
+            self._chosen[row], self._room = (passage, tokens), left
+            self._headings.update(headings)
+        return left >= 0
+
+    def _new_headings(self, row: int, entry: Entry) -> dict[Hashable, int]:
+        """The lines for a day or a conversation that no quote before this one has needed."""
+        needed = self._past.headings(self._corpus.source(row), self._past.day(entry.time))
+        return {name: tokens for name, tokens in needed.items() if name not in self._headings}

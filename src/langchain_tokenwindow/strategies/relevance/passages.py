@@ -3,36 +3,67 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, chain
 
 from .index import rough_tokens
-from .terms import terms
+from .terms import fold, split, unspaced_terms, word_terms
 
 # A sentence or a line. Failing that, as in JSON or Thai, a stretch up to a space, or any stretch.
 _PIECE = re.compile(
     r".{1,160}?(?:[.!?؟।]\s+|[。！？\n]\s*|\Z)|.{1,100}[\s,，、]|.{1,60}", re.DOTALL
 )
 _SHRED = re.compile(r".{1,16}[\s,，、]|.{1,16}", re.DOTALL)
+_SENTENCE_END = re.compile(r"[.!?؟।。！？\n]\s*\Z")
+_CHUNK, _OVERLAP = 4000, 800
+
+
+def chunks(length: int) -> list[range]:
+    """Overlapping spans of a text, each short enough to be searched sentence by sentence."""
+    starts = range(0, max(length - _OVERLAP, 1), _CHUNK)
+    return [range(start, min(start + _CHUNK + _OVERLAP, length)) for start in starts]
 
 
 def best_passage(
-    text: str, weights: Mapping[str, float], limit: int, count: Callable[[str], int]
+    text: str,
+    weights: Mapping[str, float],
+    limit: int,
+    count: Callable[[str], int],
+    within: range | None = None,
 ) -> tuple[str, float]:
-    """At most `limit` tokens that cover the most of `weights`, and how much that is.
+    """Find the part of a text that has the most of some terms.
 
-    The passage is verbatim, with "…" where text is left out. It is empty if nothing fits.
+    Args:
+        text: The whole text.
+        weights: The terms, with what each is worth.
+        limit: The most tokens that the passage may take.
+        count: Gives the tokens in a text.
+        within: The span of the text to look in. By default, all of it.
+
+    Returns:
+        The passage and the worth of its terms. It is verbatim, with "…" where text is left out,
+        and is empty if nothing fits.
     """
+    within = within or range(len(text))
+    cut_before, cut_after = within.start > 0, within.stop < len(text)
     pieces = [
         part
-        for piece in _PIECE.findall(text)
+        for piece in _PIECE.findall(text[within.start : within.stop])
         for part in (_SHRED.findall(piece) if rough_tokens(piece) > limit * 0.4 else [piece])
     ]
-    matches = [weights.keys() & terms(piece) for piece in pieces]
+    stems = cache(word_terms)
+    matches = [
+        weights.keys() & chain(*map(stems, words), unspaced_terms(unspaced))
+        for words, unspaced in map(split, map(fold, pieces))
+    ]
     offsets = [0.0, *accumulate(map(rough_tokens, pieces))]
+    if not pieces:
+        return "", 0.0
     start, end = _densest(matches, offsets, weights, limit)
 
     def render(start: int, end: int) -> str:
-        return "…" * (start > 0) + "".join(pieces[start:end]).strip() + "…" * (end < len(pieces))
+        passage = "".join(pieces[start:end]).strip()
+        return "…" * (cut_before or start > 0) + passage + "…" * (cut_after or end < len(pieces))
 
     def worth(at: int) -> float:
         return math.fsum(weights[term] for term in matches[at])
@@ -45,6 +76,8 @@ def best_passage(
     if start == end:
         return "", 0.0
     covered = math.fsum(weights[term] for term in set().union(*matches[start:end]))
+    mid_sentence = start > 0 and not _SENTENCE_END.search(pieces[start - 1])
+    start -= mid_sentence and count(render(start - 1, end)) <= limit
     # What is asked for tends to follow the words that ask for it, so spare room goes there first.
     while end < len(pieces) and count(render(start, end + 1)) <= limit:
         end += 1

@@ -1,99 +1,146 @@
 """One turn's recall, from the question to the quotes."""
 
 import logging
+import math
 import reprlib
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from langchain_tokenwindow import bridge
+from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.cache import size_of
 from langchain_tokenwindow.strategies.base import Past, Recall
 
+from .bm25 import Floats, best_first
+from .corpus import Corpus
 from .embedder import Embedder
-from .index import Floats, Index, View, digest, quotable_text
-from .matching import Matcher
+from .index import digest
+from .owner import Owner
 from .packing import Packer
 from .query import Query
-from .ranking import Ranking, best_first, rank
-from .vectors import Vectors
+from .ranking import CANDIDATES, Ranking, rank
+from .sources import ChangedError, Evicted, Stored
+from .vectors import Vectors, similarity
 
 if TYPE_CHECKING:
-    from .strategy import Scorer
+    from .strategy import Relevance, Scorer
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Answer:
+    """The last answer, with all that it depended on."""
+
     key: object
     recall: Recall
 
     @property
     def nbytes(self) -> int:
-        return 512 + sum(200 + 2 * len(quote.passage or "") for quote in self.recall.quotes)
+        quotes = self.recall.quotes
+        return 512 + sum(200 + size_of(quote.passage) + size_of(quote.message) for quote in quotes)
 
 
-def select(past: Past, embedder: Embedder | None, scorer: "Scorer | None") -> Recall:
+def select(strategy: "Relevance", past: Past, embedder: Embedder | None) -> Steps[Recall]:
     """The turn's answer, which is worked out once however many tool rounds ask for it."""
-    memo, query = past.memo(), Query.of(past)
-    turn = len(past.evicted) + len(past.recent)
-    key = (turn, past.settled, past.allowance, digest(repr(query)))
+    owner = None
+    if strategy.scope == "owner" and past.store is not None and past.owner is not None:
+        owner = Owner(past.store, past.owner, past.session_id)
+    # Quotes from other conversations are kept with the owner, so they go when one is deleted.
+    memo, query, size = owner.memo if owner else past.memo(), Query.of(past), Evicted(past).size
+    conversation = past.session_id, past.key(size), past.asked_at, list(past.pinned)
+    today = past.day(past.now), past.timezone
+    key = strategy, conversation, past.allowance, today, digest(repr(query))
+
     answer: _Answer | None = memo.get("answer")
-    if answer is None or answer.key != key:
-        answer = memo["answer"] = _Answer(key, _select(past, memo, query, embedder, scorer))
+    try:
+        if answer is None or answer.key != key:
+            recall = yield from _select(past, owner, query, embedder, strategy.scorer)
+            answer = memo["answer"] = _Answer(key, recall)
+    finally:
+        if owner:
+            owner.report_size()
     return answer.recall
 
 
 def _select(
     past: Past,
-    memo: dict[str, Any],
+    owner: Owner | None,
     query: Query,
     embedder: Embedder | None,
     scorer: "Scorer | None",
-) -> Recall:
-    @cache
-    def read(position: int) -> str:
-        return quotable_text(past.evicted[position])
-
-    view = memo.setdefault("index", Index()).view(past.evicted, past.settled)
-    if not view.tokens.any():
+) -> Steps[Recall]:
+    corpus = Corpus(past, owner)
+    if not corpus.quotable.any():
         return Recall()
-    similarity = warning = None
+    near = warning = None
     if embedder and query.text.strip():
         try:
-            similarity = _similarity(past, memo, view, query, embedder)
+            near, warning = yield from _similarity(past, owner, corpus, query, embedder)
         except Exception as error:
             warning = f"Embedding failed, so messages were recalled by their words alone: {error!r}"
+        if warning:
             logger.warning(warning)
     if scorer is None:
-        ranking = rank(view, query, read, similarity, past.allowance)
+        ranking = rank(past, corpus, query, near)
     else:
-        ranking = _users_ranking(past, view, query, scorer)
-    return Recall(quotes=Packer(past, ranking, view.tokens, read).pack(), warning=warning)
+        ranking = yield from _users_ranking(corpus, query, scorer)
+    return Recall(quotes=Packer(past, corpus, ranking).pack(), warning=warning)
 
 
 def _similarity(
-    past: Past, memo: dict[str, Any], view: View, query: Query, embedder: Embedder
-) -> Floats:
-    asked = embedder.query(query.text)
-    vectors: Vectors | None = memo.get("vectors")
-    if vectors is None or vectors.dimensions != len(asked):
-        vectors = memo["vectors"] = Vectors(len(asked))
-    vectors.catch_up(past.evicted, past.settled, embedder)
-    return vectors.similarity(asked, view.tokens > 0)
+    past: Past, owner: Owner | None, corpus: Corpus, query: Query, embedder: Embedder
+) -> Steps[tuple[Floats, str | None]]:
+    """How near each row is to the question in meaning, and a warning if some have no vector yet."""
+    memo, name = past.memo(), digest(query.text)
+    if memo.get("asked", [None])[0] != name:  # A long turn's question is the same at every cut.
+        memo["asked"] = name, (yield from embedder.query(query.text)).tobytes()
+    asked = np.frombuffer(memo["asked"][1], np.float32)
+
+    tables: list[Vectors] = []
+    deadline, waiting = monotonic() + (embedder.timeout or math.inf), 0
+    for source in reversed(corpus.sources):
+        home: dict[Any, Any] = memo
+        key: object = "vectors"
+        if owner and isinstance(source, Stored):
+            home, key = owner.vectors, (source.listing.session_id, embedder.cache)
+        if (vectors := home.get(key)) is None or vectors.dimensions != len(asked):
+            vectors = home[key] = Vectors(len(asked))
+        tables.append(vectors)
+        # An owner's backlog may take hours, so each turn does a part, newest first.
+        with suppress(ChangedError):
+            while vectors.lacks(source) and (home is memo or monotonic() < deadline):
+                yield from vectors.add_batch(source, embedder)
+            waiting += vectors.lacks(source)
+
+    pairs = zip(reversed(tables), corpus.sources, strict=True)
+    blocks = [block for vectors, source in pairs for block in vectors.blocks(source.size)]
+    warning = f"{waiting} of the owner's conversations are not embedded yet. Later turns go on."
+    return similarity(blocks, asked) * corpus.quotable, warning if waiting else None
 
 
-def _users_ranking(past: Past, view: View, query: Query, scorer: "Scorer") -> Ranking:
-    texts = [text for text in map(quotable_text, past.evicted[: view.size]) if text]
-    scores = np.zeros(view.size)
-    scores[view.tokens > 0] = _checked(scorer(query.text, list(texts)), len(texts))
-    weights = Matcher(view).rarest(query.terms)
-    return Ranking(best_first(scores, scores > 0), scores, weights, np.zeros_like(view.tokens))
+def _users_ranking(corpus: Corpus, query: Query, scorer: "Scorer") -> Steps[Ranking]:
+    texts: dict[int, str] = {}
+    for start, source in zip(corpus.starts, corpus.sources, strict=True):
+        with suppress(ChangedError):
+            entries = enumerate(source.read(0, source.size), start)
+            texts |= {row: text for row, entry in entries if (text := entry.text)}
+    scores = np.zeros(len(corpus.index))
+    scores[list(texts)] = yield from bridge.in_thread(_score, scorer, query.text, [*texts.values()])
+    order = best_first(scores, (scores > 0) & corpus.quotable, CANDIDATES)
+    weights = corpus.index.words.match(query.terms).weights
+    return Ranking(order, scores, weights, np.zeros(len(scores), np.float32))
 
 
-def _checked(result: Any, expected: int) -> Any:
+def _score(scorer: "Scorer", query: str, texts: list[str]) -> Any:
+    """Call the user's scorer, and check what it returns."""
+    expected = len(texts)
+    result = scorer(query, texts)
     rule = f"scorer(query, texts) must return one number for each of the {expected} texts"
     try:
         scores = np.array([float(score) for score in result])

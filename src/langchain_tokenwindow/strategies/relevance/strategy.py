@@ -1,43 +1,64 @@
-"""The public face of relevance. NumPy and the stemmer load only once there is a past to search."""
+"""The `Relevance` strategy. NumPy and the stemmer load only once there is a past to search."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 from langchain_core.embeddings import Embeddings
 
+from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past, Recall, Strategy
+from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, BuiltinStrategy, Past, Recall, When
 
 Scorer = Callable[[str, list[str]], Iterable[SupportsFloat]]
 """From the question and the old messages' texts to a score for each. Above 0 means relevant."""
 
-_VECTOR_CACHE_BYTES = 64 * 2**20
+
+class _VectorCache(SizedCache[bytes]):
+    """Vectors of messages that are in no store. A copy or a pickle of it starts empty."""
+
+    def __init__(self) -> None:
+        super().__init__(64 * 2**20)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
 @dataclass(frozen=True, eq=False)
-class Relevance(Strategy):
-    """Quotes the evicted messages that bear on the question.
+class Relevance(BuiltinStrategy):
+    """Quotes the old messages that bear on the question, with their speakers and dates.
 
     Args:
         embeddings: Adds similarity of meaning to the ranking, which otherwise needs no model.
         scorer: Replaces the ranking. `scorer(query, texts)` returns a number for each text. The
             highest are quoted first, and none that scores 0 or less.
+        scope: `"conversation"` recalls from this conversation's evicted messages. `"owner"` also
+            recalls from the owner's other stored conversations, on a turn that names the owner.
         max_tokens: The tokens to hold back for quotes, in place of the default share.
         timeout: The seconds to wait for one call to `embeddings` before going on without it.
+
+    Raises:
+        TypeError: `embeddings` or `scorer` is of the wrong type.
+        ValueError: Both are given, or another option is out of range.
+
+    Example:
+        window = TokenWindow("gpt-4o", strategy=Relevance(scope="owner"))
+        chat = RunnableWithMemory(model, window, store="sqlite:///chat.db")
+        chat.invoke("Where did I park?", {"configurable": {"session_id": "2", "owner": "ana"}})
     """
 
     embeddings: Embeddings | None = None
     scorer: Scorer | None = None
     _: KW_ONLY
+    scope: Literal["conversation", "owner"] = "conversation"
     max_tokens: int | None = None
     timeout: float | None = 30.0
-    _vectors: SizedCache[bytes] = field(
-        default_factory=lambda: SizedCache(_VECTOR_CACHE_BYTES), init=False, repr=False
-    )
+    _vectors: _VectorCache = field(default_factory=_VectorCache, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if self.scope not in ("conversation", "owner"):
+            raise ValueError(f'scope must be "conversation" or "owner", got {self.scope!r}.')
         if self.embeddings is not None and not isinstance(self.embeddings, Embeddings):
             raise TypeError(
                 "embeddings must be a LangChain Embeddings object, such as OpenAIEmbeddings(), "
@@ -62,18 +83,28 @@ class Relevance(Strategy):
         ):
             raise ValueError(f"timeout must be a positive number or None, got {self.timeout!r}.")
 
-    def allowance(self, budget: int) -> int:
-        # Quotes change every turn, so no prompt cache discounts them: the share falls quickly.
-        return min(budget * 7 // 8, self.max_tokens or min(1700 + budget // 32, 4096))
+    @property
+    def when(self) -> When:
+        """Once something is evicted, and with `scope="owner"` whenever an owner is named."""
+        return "owned" if self.scope == "owner" else "evicted"
 
-    def recall(self, past: Past) -> Recall:
-        if not past.settled or past.allowance <= QUOTE_TOKENS:
+    def allowance(self, budget: int) -> int:
+        """The tokens to hold back for quotes, given the budget of the whole request."""
+        # Quotes change every turn, so no prompt cache discounts them: the share falls quickly.
+        return min(budget * 7 // 8, self.max_tokens or min(3500 + budget // 64, 4096))
+
+    def cut_tokens(self, budget: int) -> int:
+        """Deep cuts pay for the quotes: each cut bills the kept turns in full once more."""
+        return self.allowance(budget) * 5 // 2
+
+    def steps(self, past: Past) -> Steps[Recall]:
+        """Choose the quotes for one request."""
+        if past.allowance <= QUOTE_TOKENS:
             return Recall()
         from .embedder import Embedder
         from .selection import select
 
-        if self.embeddings is None:
-            return select(past, None, self.scorer)
-        return select(
-            past, Embedder(self.embeddings, self.timeout, self._vectors, past.notes), None
-        )
+        embedder = None
+        if self.embeddings is not None:
+            embedder = Embedder(self.embeddings, self.timeout, self._vectors)
+        return (yield from select(self, past, embedder))

@@ -88,9 +88,10 @@ FILLERS = """one ones first second third last next previous former latter two re
 
 # Marks what is meant to hold from then on. These are searched for inside words too.
 STANDING = _words(
-    """always never prefer favorite favourite allerg siempre nunca toujours jamais préfèr niemals
-    всегда никогда предпочит دائما हमेशा 항상 절대 总是 从不 最喜欢 いつも 必ず เสมอ"""
-)
+    """always never prefer favorite favourite allerg dislike avoid siempre nunca prefier toujours
+    jamais préfèr niemals всегда никогда предпочит دائما हमेशा 항상 절대 总是 从不 最喜欢 不喜欢 过敏
+    いつも 必ず เสมอ"""
+) | {"i hate", "can't stand"}
 
 # Snowball strips endings, so it cannot tell that "I bought" answers "what did I buy?".
 _FORMS = _words(

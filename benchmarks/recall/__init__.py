@@ -1,0 +1,1 @@
+"""What `Relevance` recalls, and how fast. Run `python -m benchmarks.recall --help`."""

@@ -1,0 +1,103 @@
+"""All the messages that one turn may quote, as the rows of one index."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from langchain_tokenwindow.strategies.base import Past, Quote
+
+from .bm25 import Flags, TextIndex
+from .index import MessageIndex
+from .owner import Owner
+from .passages import chunks
+from .pieces import Pieces
+from .postings import Vocabulary
+from .sources import ChangedError, Entry, Evicted, Source
+
+
+class Corpus:
+    """The owner's other conversations, if there is an owner, and then this one's evicted part.
+
+    Attributes:
+        index: A row for each message.
+        sources: The conversations, in the order of their rows.
+        starts: The first row of each.
+    """
+
+    def __init__(self, past: Past, owner: Owner | None) -> None:
+        self._past, self._owner = past, owner
+        self._entries: dict[int, Entry | None] = {}
+        evicted, memo = Evicted(past), past.memo()
+        pieces = memo["index"] = memo.get("index", Pieces()).caught_up(evicted, Vocabulary())
+        self.index: MessageIndex = pieces.first(evicted.size)
+        self._others = owner.sources if owner else []
+        if owner and self._others:
+            self.index = MessageIndex.join([owner.index, self.index], merge=False)
+        self.sources: list[Source] = [*self._others, evicted]
+        self.starts = [0, *accumulate(source.size for source in self._others)]
+
+    @cached_property
+    def quotable(self) -> Flags:
+        """The rows that have text, and that the window does not send in any case."""
+        flags: Flags = self.index.facts["quotable"].copy()
+        pinned = self.starts[-1] + np.fromiter(self._past.pinned, np.intp)
+        flags[pinned[pinned < len(flags)]] = False
+        return flags
+
+    def entry(self, row: int) -> Entry | None:
+        """A row's message, or `None` if it was deleted since this turn began."""
+        if row not in self._entries:
+            source, position = self._locate(row)
+            try:
+                (self._entries[row],) = self.sources[source].read(position, position + 1)
+            except ChangedError:
+                self._entries[row] = None
+        return self._entries[row]
+
+    def text(self, row: int) -> str:
+        """The text of a row's message."""
+        return entry.text if (entry := self.entry(row)) else ""
+
+    def best_chunk(self, row: int, weights: Mapping[str, float]) -> range:
+        """Where in a row's text to look for a passage. A huge text is indexed once for this."""
+        text = self.text(row)
+        if len(spans := chunks(len(text))) == 1:
+            return spans[0]
+        memo: dict[str, Any] = self._past.memo()
+        if self._owner and row < self.starts[-1]:
+            memo = self._owner.memo
+        if (key := f"chunks:{self.index.facts['digest'][row]}:{len(text)}") not in memo:
+            memo[key] = TextIndex.of(text[span.start : span.stop] for span in spans)
+        return spans[int(memo[key].match(weights).coverage().argmax())]
+
+    def source(self, row: int) -> str | None:
+        """The name of a row's conversation, or `None` for the current one."""
+        return None if row >= self.starts[-1] else self._names[self._locate(row)[0]]
+
+    def quote(self, row: int, score: float, passage: str | None) -> Quote:
+        """The quote of a row whose message has been read."""
+        position, source, entry = self._locate(row)[1], self.source(row), self.entry(row)
+        if source is None or entry is None:
+            return Quote(position, score, passage)
+        return Quote(
+            position, score, passage, source=source, message=entry.message, time=entry.time
+        )
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """A row's place in `sources`, and its position there."""
+        source = bisect_right(self.starts, row) - 1
+        return source, row - self.starts[source]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """Each other conversation's title or id. Titles that are alike are numbered."""
+        names, seen = [], Counter[str]()
+        for source in self._others:
+            seen[name := source.listing.title or source.listing.session_id] += 1
+            names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        return names

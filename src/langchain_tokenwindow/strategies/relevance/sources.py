@@ -1,0 +1,129 @@
+"""One way to read a conversation: the evicted part of this one, or another in the store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.stores.base import Listing, Store
+from langchain_tokenwindow.strategies.base import Past
+from langchain_tokenwindow.transcript.messages import plain_text, role
+
+
+class Entry(NamedTuple):
+    """A message, and when it was written if that is known."""
+
+    message: BaseMessage
+    time: datetime | None
+
+    @property
+    def text(self) -> str:
+        """The message's text, or nothing if it must not or need not be quoted."""
+        text = "" if role(self.message) == "system" else plain_text(self.message)
+        return "" if text.isspace() else text
+
+
+class ChangedError(Exception):
+    """A conversation was cut short, cleared or given to another owner while it was being read."""
+
+
+class Source(ABC):
+    """The messages that may be quoted from one conversation, and the notes saved with them."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many messages may be quoted, from the first on."""
+
+    @property
+    @abstractmethod
+    def stored(self) -> int:
+        """How many leading messages are sure to be as the store has them. It is 0 outside one."""
+
+    @property
+    def in_store(self) -> bool:
+        """Whether the conversation is kept in a store, or will be once this turn ends."""
+        return True
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> list[Entry]:
+        """The messages at these positions. Raises `ChangedError` if they have gone."""
+
+    @abstractmethod
+    def get_notes(self, keys: Sequence[str]) -> list[bytes | None]:
+        """The value of each key, or `None` where there is none."""
+
+    @abstractmethod
+    def put_notes(self, values: Mapping[str, bytes], *, covers: int, rank: int = 0) -> None:
+        """Save values that are derived from the first `covers` messages, if those are stored."""
+
+
+@dataclass(frozen=True)
+class Evicted(Source):
+    """The evicted part of the current conversation."""
+
+    past: Past
+
+    @property
+    def size(self) -> int:
+        # Until a turn loses rounds of its own, its quotes stay as they were for the question.
+        past = self.past
+        return len(past.evicted) if len(past.evicted) > past.asked_at else past.settled
+
+    @property
+    def stored(self) -> int:
+        return self.past.asked_at if self.in_store else 0
+
+    @property
+    def in_store(self) -> bool:
+        return self.past.notes is not None
+
+    def read(self, start: int, stop: int) -> list[Entry]:
+        messages = enumerate(self.past.evicted[start:stop], start)
+        return [Entry(message, self.past.time(position)) for position, message in messages]
+
+    def get_notes(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.past.notes.get(keys) if self.past.notes else [None] * len(keys)
+
+    def put_notes(self, values: Mapping[str, bytes], *, covers: int, rank: int = 0) -> None:
+        if self.past.notes:
+            self.past.notes.put(values, covers=covers, rank=rank)
+
+
+@dataclass(frozen=True)
+class Stored(Source):
+    """Another conversation of the same owner, as it was listed on this turn."""
+
+    store: Store
+    listing: Listing
+    owner: str
+
+    @property
+    def size(self) -> int:
+        return self.listing.length
+
+    @property
+    def stored(self) -> int:
+        return self.listing.length
+
+    def read(self, start: int, stop: int) -> list[Entry]:
+        page = self.store.read(self.listing.session_id, start, stop)
+        # The owner is checked on the very snapshot that the text comes from.
+        if page.owner != self.owner or len(page.messages) < stop - start:
+            raise ChangedError
+        return list(map(Entry, page.messages, page.times))
+
+    def get_notes(self, keys: Sequence[str]) -> list[bytes | None]:
+        return self.store.get_notes(self.listing.session_id, self.listing.epoch, keys)
+
+    def put_notes(self, values: Mapping[str, bytes], *, covers: int, rank: int = 0) -> None:
+        session_id, epoch = self.listing.session_id, self.listing.epoch
+        # With the whole conversation still as listed, the values were made from what it holds.
+        page = self.store.read(session_id, covers, covers)
+        latest = self.store.read(session_id, self.size, self.size)
+        if page.start == covers and self.listing.key in ("", latest.keys[0]):
+            key = page.keys[0]
+            self.store.put_derived(session_id, epoch, values, covers=covers, key=key, rank=rank)
