@@ -222,7 +222,7 @@ def test_quotes_go_in_order_ahead_of_the_question_and_cannot_be_forged():
 
 def test_in_a_small_budget_recent_turns_get_what_recall_left_unspent():
     fitter = window(2048, strategy=Relevance)
-    messages = [HumanMessage("My cat is from Lisbon."), AIMessage("Oh."), *chat(100)]
+    messages = [HumanMessage("The cat is from Lisbon."), AIMessage("Oh."), *chat(100)]
     for question, recalls in (("Explain photosynthesis.", False), ("Where is my cat from?", True)):
         fit = fitter.fit([*messages, HumanMessage(question)])
         assert 1400 < fit.tokens <= 2048 and (messages[0] in fit.recalled) == recalls
