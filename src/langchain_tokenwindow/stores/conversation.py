@@ -26,6 +26,7 @@ from langchain_tokenwindow.transcript.entries import (
     unreported_output,
 )
 from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
+from langchain_tokenwindow.transcript.sent import as_sent
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ class _Copy:
             self.times.update(enumerate(page.times, page.start))
             for position, message in enumerate(page.messages, page.start):
                 if not self.loaded[position]:
+                    message = as_sent(message)
                     self.messages[position], self.loaded[position] = message, 1
                     self.message_bytes += size_of(message) + _ENTRY_BYTES
 
