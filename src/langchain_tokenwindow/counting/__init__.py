@@ -4,7 +4,7 @@ from langchain_tokenwindow.counting.calibration import calibrate
 from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.counting.guess import Guess, doubt
 from langchain_tokenwindow.counting.overflow import Overflow, read_overflow
-from langchain_tokenwindow.counting.request import RequestCounter, margin
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.models import Limits
 
 __all__ = [
@@ -15,6 +15,5 @@ __all__ = [
     "TokenCounter",
     "calibrate",
     "doubt",
-    "margin",
     "read_overflow",
 ]

@@ -28,11 +28,6 @@ NO_REFUSAL = {"refusal": None}
 _SERVER_HISTORY = ("use_previous_response_id", "previous_response_id", "conversation")
 
 
-def margin(limit: int, exact: bool) -> int:
-    """The tokens to leave free below a model's limit, in case the count is short."""
-    return 16 + limit // 100 if exact else 32 + limit // 12
-
-
 class RequestCounter(ABC):
     """Counts billed tokens, which add up: `overhead(messages[0]) + sum(messages(messages))`.
 

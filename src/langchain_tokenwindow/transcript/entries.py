@@ -1,9 +1,11 @@
 """The one form of a conversation: messages, each with a time and a key."""
 
 import json
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from hashlib import blake2b
 from itertools import accumulate, chain
 from typing import Any, Protocol, overload
@@ -83,6 +85,7 @@ class Transcript(Messages):
     def __init__(self, length: int, read: Callable[[int, int], list[BaseMessage]]) -> None:
         super().__init__(length, read)
         self._segments: dict[int, Segment] = {}
+        self._kinds: dict[int, str] = {}
 
     @abstractmethod
     def key(self, length: int) -> str:
@@ -125,17 +128,41 @@ class Transcript(Messages):
         `u` is a user's message, `a` an assistant's, `c` an assistant's with tool calls, `r` a tool
         result and `s` a system message. A capital holds a provider's compaction block.
         """
-        return self.segment(index).column("kinds", lambda new: "".join(map(kind_of, new)))
+        if index not in self._kinds:
+            self._kinds[index] = self.segment(index).column("kinds", _letters)
+        return self._kinds[index]
 
     def find(self, kinds: str, span: range, *, backwards: bool = False) -> Iterator[int]:
         """The positions within a span of the messages whose letter is among `kinds`."""
-        indexes = range(span.start // SEGMENT, (span.stop - 1) // SEGMENT + 1) if span else range(0)
-        for index in reversed(indexes) if backwards else indexes:
-            letters, base = self.kinds(index), index * SEGMENT
-            if any(map(letters.__contains__, kinds)):
-                places = range(max(span.start - base, 0), min(span.stop - base, len(letters)))
-                ordered = reversed(places) if backwards else places
-                yield from (base + place for place in ordered if letters[place] in kinds)
+        search = self.last if backwards else self.first
+        while (position := search(kinds, span)) is not None:
+            yield position
+            span = range(span.start, position) if backwards else range(position + 1, span.stop)
+
+    def first(self, kinds: str, span: range) -> int | None:
+        """The first position that `find` would give, if there is one."""
+        start = span.start
+        while start < span.stop:
+            base = start - start % SEGMENT
+            found = _any_of(kinds).search(
+                self.kinds(base // SEGMENT), start - base, span.stop - base
+            )
+            if found:
+                return base + found.start()
+            start = base + SEGMENT
+        return None
+
+    def last(self, kinds: str, span: range) -> int | None:
+        """The last position that `find` would give, if there is one."""
+        stop = span.stop
+        while stop > span.start:
+            base = (stop - 1) // SEGMENT * SEGMENT
+            letters, low = self.kinds(base // SEGMENT), max(span.start - base, 0)
+            place = max([letters.rfind(kind, low, stop - base) for kind in kinds])
+            if place >= 0:
+                return base + place
+            stop = base
+        return None
 
     def time(self, position: int) -> datetime | None:
         """When a message was written: as it says itself, or else as the next receipt does."""
@@ -164,6 +191,15 @@ def kind_of(message: BaseMessage) -> str:
     types = (block.get("type") for block in message.content if isinstance(block, dict))
     letter = "c" if calls or "tool_use" in types else "a"
     return letter.upper() if has_compaction(message) else letter
+
+
+def _letters(messages: list[BaseMessage]) -> str:
+    return "".join(map(kind_of, messages))
+
+
+@cache
+def _any_of(letters: str) -> re.Pattern[str]:
+    return re.compile(f"[{letters}]")
 
 
 def chained_keys(key: str, messages: Sequence[BaseMessage]) -> list[str]:

@@ -21,7 +21,8 @@ SEGMENT = 512
 """The messages in a segment. Segments start at multiples of this in every process."""
 
 _DERIVED_BYTES = 250  # For each message: its key, its size and its place in each list.
-_content, _calls = itemgetter("content"), itemgetter("tool_calls")
+_WATCHED = [itemgetter(name) for name in ("content", "name", "additional_kwargs")]
+_calls = itemgetter("tool_calls")
 
 
 class Segment:
@@ -30,7 +31,7 @@ class Segment:
     def __init__(self) -> None:
         self.messages: list[BaseMessage] = []
         self._fields: list[dict[str, Any]] = []  # The messages' own dicts, which show any edit.
-        self._contents: list[Any] = []
+        self._seen: list[list[Any]] = [[] for _ in _WATCHED]  # Copies, as they were.
         self._has_calls: list[bool] = []
         self._calls: list[Any] = []
         self._bytes: list[int] = []
@@ -57,9 +58,12 @@ class Segment:
         new = Segment()
         new.messages = messages
         new._fields = self._fields[:same] + added
-        new._contents = self._contents[:same] + copy_data(list(map(_content, added)))
+        new._seen = [
+            values[:same] + copy_data(list(map(field, added)))
+            for field, values in zip(_WATCHED, self._seen, strict=True)
+        ]
         new._has_calls = self._has_calls[:same] + has_calls
-        new._calls = self._calls[: sum(self._has_calls[:same])]
+        new._calls = self._calls[: self._has_calls[:same].count(True)]
         new._calls += copy_data(list(map(_calls, compress(added, has_calls))))
         new._bytes = self._bytes[:same] + [size_of(m) + _DERIVED_BYTES for m in messages[same:]]
         for name, (length, value) in self._derived.copy().items():
@@ -84,12 +88,10 @@ class Segment:
         return column
 
     def _starts_alike(self, messages: list[BaseMessage], length: int) -> bool:
-        """Whether the first messages are the same objects, with the same content and tool calls."""
-        fields = self._fields[:length]
+        """Whether the first messages are the same objects, and have not been edited in place."""
         if not all(map(is_, messages[:length], self.messages)):
             return False
+        fields = self._fields[:length]
         calls = list(map(_calls, compress(fields, self._has_calls)))
-        return (
-            list(map(_content, fields)) == self._contents[:length]
-            and calls == self._calls[: len(calls)]
-        )
+        now = [list(map(field, fields)) for field in _WATCHED]
+        return calls == self._calls[: len(calls)] and now == [seen[:length] for seen in self._seen]

@@ -183,7 +183,7 @@ class Fitter:
         start = self._last.position if self._last else max(len(transcript) - SEGMENT, 0)
         known = number(self._receipt.get("compaction"))
         known = known if known < len(transcript) and kind_of(transcript[known]).isupper() else 0
-        return next(transcript.find("AC", range(start, len(transcript)), backwards=True), known)
+        return transcript.last("AC", range(start, len(transcript))) or known
 
     def _recall(self, planner: Planner, plan: Plan) -> Steps[Recalled]:
         transcript = self.request.transcript
@@ -244,15 +244,15 @@ class Fitter:
         return finish(messages, spec, digest, changed=changed, drop_thinking=self.drop_thinking)
 
     def _count(self, messages: list[BaseMessage], view: View, planner: Planner) -> dict[str, int]:
-        """The tokens of each part, counted afresh from what will be sent."""
+        """The tokens of each part, from what will really be sent."""
         counter, start = self.counter, len(self.request.head)
         unchanged = len(messages) == start + len(view.messages)
         turn = start + view.turn_start if unchanged else max(last_turn(messages), start)
         if planner.compaction:
             marks = (i for i in reversed(range(len(messages))) if has_compaction(messages[i]))
             start = next(marks, start)
-        history = sum(counter.messages(messages[start:turn], earlier=True))
-        current = sum(counter.messages(messages[max(start, turn) :]))
+        history = planner.history.count_sent(messages[start:turn])
+        current = planner.rounds.count_sent(messages[max(start, turn) :])
         parts = dict.fromkeys(("system prompt", "summary", "digest", "history", "recalled"), 0)
         parts.update({"system prompt": self._head, "history": history, "current turn": current})
         for (part, in_turn), tokens in view.added.items():

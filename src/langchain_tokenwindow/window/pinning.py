@@ -28,7 +28,7 @@ def first_turns(request: Request, counter: RequestCounter, turns: int, room: int
     transcript, history = request.transcript, request.history
     bounds = [*islice(transcript.find("u", history), turns + 1), history.stop]
     for start, stop in pairwise(bounds[: turns + 1]):
-        has_rounds = next(transcript.find("r", range(start, stop)), None) is not None
+        has_rounds = transcript.first("r", range(start, stop)) is not None
         pin = _whole(transcript, range(start, stop), counter, room // 2 if has_rounds else room)
         if pin is None and has_rounds:
             pin = _request_alone(request, range(start, stop), counter, room // _ANSWER_SHARE)
@@ -43,7 +43,7 @@ def compaction(request: Request, counter: RequestCounter, unit: range) -> Iterat
     transcript = request.transcript
     if unit.start < request.opening.start:
         before = range(request.history.start, unit.start)
-        for asked in islice(transcript.find("u", before, backwards=True), 1):
+        if (asked := transcript.last("u", before)) is not None:
             yield _pin(range(asked, asked + 1), [transcript[asked]], counter)
     yield _pin(unit, transcript[unit.start : unit.stop], counter)
 

@@ -130,7 +130,9 @@ class Planner:
         if self.budget - sum(self._held) < min(_CACHEABLE, self.budget // 2):
             cut = min(cut, replace(self._grid, held=0, least=0).among_turns(self.history, room))
         returning = range(max(cut, newest_quote + 1, self._pinned_to), plan.cut)
-        cut = next(self.request.transcript.find("u", returning), plan.cut)
+        if (first := self.request.transcript.first("u", returning)) is None:
+            return plan
+        cut = first
         return replace(plan, cut=cut, pins=[pin for pin in plan.pins if pin.span.stop <= cut])
 
     def upcoming(self, plan: Plan, reply: int) -> Plan | None:
@@ -159,9 +161,8 @@ class Planner:
         """The position of the question of the earlier turn that a cut falls inside, if it does."""
         if cut not in self.history.span[1:]:
             return None
-        asked = self.history.turn_at(cut).start
-        is_question = next(self.request.transcript.find("u", range(asked, cut)), None) == asked
-        return asked if is_question else None
+        asked = self.request.transcript.last("u", range(self.history.span.start, cut + 1))
+        return None if asked == cut else asked
 
     def _cut(self, growth: int = 0) -> int:
         """The cut for the transcript as it would be with that many more tokens at its end."""

@@ -7,7 +7,7 @@ conversation. It may come back from a client, so nothing on it can lift a limit.
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeGuard, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
 
@@ -69,13 +69,18 @@ def last_reply(transcript: Transcript, model_id: str) -> LastReply | None:
     stop = len(transcript)
     for length in _LOOK_BACK:
         start = max(stop - length, 0)
-        for distance, message in enumerate(reversed(transcript[start:stop]), 1):
-            if RECEIPT in message.__dict__["response_metadata"]:
-                receipt = receipt_of(message)
-                if receipt.get("model") == model_id and isinstance(message, AIMessage):
-                    return LastReply(stop - distance, message, receipt)
+        replies = [(i, m) for i, m in enumerate(transcript[start:stop], start) if _is_reply(m)]
+        for position, reply in reversed(replies):
+            if (receipt := receipt_of(reply)).get("model") == model_id:
+                return LastReply(position, reply, receipt)
+        if len(replies) > 2 and not any(receipt_of(reply) for _, reply in replies):
+            break  # This conversation does not keep its receipts.
         stop = start
     return None
+
+
+def _is_reply(message: BaseMessage) -> TypeGuard[AIMessage]:
+    return AIMessage in type(message).__mro__  # Far quicker than pydantic's `isinstance`.
 
 
 def with_receipt(reply: M, receipt: Mapping[str, Any]) -> M:

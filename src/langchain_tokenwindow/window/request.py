@@ -76,17 +76,17 @@ class Request:
         """
         end = len(transcript)
         lead = min(leading_system(transcript), end if turn_start is None else turn_start)
-        asked = next(transcript.find("u", range(lead, end), backwards=True), None)
+        asked = transcript.last("u", range(lead, end))
         if turn_start is None:
             turn_start = lead if asked is None else asked
             while turn_start > lead and kind_of(transcript[turn_start - 1]) == "s":
                 turn_start -= 1
-        answered = range(max(turn_start, asked or 0), end)
+        answered = transcript.first("acrAC", range(max(turn_start, asked or 0), end))
         return cls(
             head=[*head, *(system or transcript[:lead])],
             transcript=transcript,
             history=range(lead, turn_start),
-            opening=range(turn_start, next(transcript.find("acrAC", answered), end)),
+            opening=range(turn_start, end if answered is None else answered),
             question=question or (None if asked is None else transcript[asked]),
             **fields,
         )

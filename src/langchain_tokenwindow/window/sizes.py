@@ -8,13 +8,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, compress, count, pairwise
 from operator import is_not
 from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.counting import RequestCounter
+from langchain_tokenwindow.counting import Guess, RequestCounter
 from langchain_tokenwindow.transcript.entries import Transcript, kind_of
 from langchain_tokenwindow.transcript.media import count_pictures, without_media
 from langchain_tokenwindow.transcript.repair import repair_messages
@@ -32,7 +32,8 @@ class _Units(NamedTuple):
     text: list[int]
     pictures: list[int]
     """The tokens of the pictures in each unit's tool results, which `text` leaves out."""
-    broken: list[bool]
+    irregular: list[bool]
+    """Whether a unit needs repair, or its size is a guess."""
 
 
 class Run(NamedTuple):
@@ -77,8 +78,8 @@ class Sizes:
 
     def __post_init__(self) -> None:
         self._runs: list[Run] = []
-        self._broken: dict[int, int] = {}  # From where a unit starts to where it stops.
-        self._oversized: dict[int, int] = {}
+        self._irregular: dict[int, int] = {}  # From where such a unit starts to where it stops.
+        self._oversized: set[int] = set()
 
     def runs(self) -> Iterator[Run]:
         """The runs, newest first."""
@@ -130,13 +131,13 @@ class Sizes:
 
     def has_rounds(self, span: range) -> bool:
         """Whether there is a tool result among these positions."""
-        return next(self.transcript.find("r", span), None) is not None
+        return self.transcript.first("r", span) is not None
 
     def turn_at(self, position: int) -> range:
         """The turn that holds a position. Messages before any question count as one."""
-        span, find = self.span, self.transcript.find
-        start = next(find("u", range(span.start, position + 1), backwards=True), span.start)
-        return range(start, next(find("u", range(position + 1, span.stop)), span.stop))
+        span, transcript = self.span, self.transcript
+        start = transcript.last("u", range(span.start, position + 1)) or span.start
+        return range(start, transcript.first("u", range(position + 1, span.stop)) or span.stop)
 
     def whole_turns(self, run: Run) -> tuple[list[int], list[int]]:
         """A run's starts and text offsets, without those of the rounds inside its turns."""
@@ -150,7 +151,7 @@ class Sizes:
     def view(self, start: int, messages: list[BaseMessage]) -> tuple[list[BaseMessage], int]:
         """Make the messages from `start` on ready to send. Also gives how many were clipped."""
         view, clipped = list(messages), 0
-        for begin, stop in sorted((self._broken | self._oversized).items(), reverse=True):
+        for begin, stop in sorted(self._irregular.items(), reverse=True):
             if begin < start:
                 break
             unit = given = messages[begin - start : stop - start]
@@ -159,6 +160,25 @@ class Sizes:
                 clipped += sum(map(is_not, unit, given))
             view[begin - start : stop - start] = self._repaired(unit, stop)
         return view, clipped
+
+    def count_sent(self, messages: list[BaseMessage]) -> int:
+        """The tokens of a view that ends where the span does.
+
+        Units at its end that are sent just as they were measured are not counted again.
+        """
+        stop = self.span.stop
+        start = max(stop - len(messages), self.measured.start, *self._irregular.values(), 0)
+        given = self.transcript[start:stop] if self._runs else []
+        changes = map(is_not, reversed(messages), reversed(given))
+        start = stop - next(compress(count(), changes), len(given))
+        tokens, first = 0, stop
+        for run in self._runs:
+            index = bisect_left(run.starts, start)
+            tokens += run.text[-1] - run.text[index] + run.pictures[-1] - run.pictures[index]
+            first = run.starts[index]
+            if index:
+                break
+        return tokens + self.count(messages[: len(messages) - (stop - first)])
 
     def count(self, messages: list[BaseMessage]) -> int:
         """The tokens of messages in this span."""
@@ -206,22 +226,22 @@ class Sizes:
         messages = self.transcript[bounds[0] : bounds[-1]]
         places = list(pairwise(bound - bounds[0] for bound in bounds))
         if self._repaired(messages, bounds[-1]) is messages:
-            totals = [
-                0,
-                *accumulate(map(int, self.counter.messages(messages, earlier=self.earlier))),
-            ]
-            tokens = [totals[stop] - totals[start] for start, stop in places]
-            broken = [False] * len(places)
+            counts = self.counter.messages(messages, earlier=self.earlier)
+            sizes = [sum(counts[start:stop]) for start, stop in places]
+            irregular = [False] * len(places)
         else:
             given = [messages[start:stop] for start, stop in places]
             valid = list(map(self._repaired, given, bounds[1:]))
-            tokens, broken = [int(self.count(unit)) for unit in valid], [*map(is_not, valid, given)]
+            sizes, irregular = list(map(self.count, valid)), list(map(is_not, valid, given))
+        tokens = list(map(int, sizes))
+        if Guess in map(type, sizes):
+            irregular = [odd or type(n) is Guess for odd, n in zip(irregular, sizes, strict=True)]
         pictures = [0] * len(places)
         if any(type(message.__dict__["content"]) is list for message in messages):
             pictures = [self._picture_tokens(messages[start:stop]) for start, stop in places]
             pictures = list(map(min, pictures, tokens))
             tokens = [total - part for total, part in zip(tokens, pictures, strict=True)]
-        return _Units(bounds, tokens, pictures, broken)
+        return _Units(bounds, tokens, pictures, irregular)
 
     def _picture_tokens(self, unit: list[BaseMessage]) -> int:
         bare = list(map(without_screenshots, unit))
@@ -229,15 +249,16 @@ class Sizes:
 
     def _run_of(self, units: _Units) -> Run:
         """Give oversized rounds their clipped size, and add the sizes up."""
-        starts, text, pictures, broken = units
-        if any(broken):
-            self._broken.update(compress(pairwise(starts), broken))
+        starts, text, pictures, irregular = units
+        if True in irregular:
+            self._irregular.update(compress(pairwise(starts), irregular))
         has_pictures = any(pictures)
         if max(text) + (max(pictures) if has_pictures else 0) > self.clip.most:
             text, pictures = list(text), list(pictures)
             for index, (start, stop) in enumerate(pairwise(starts)):
                 if text[index] + pictures[index] > self.clip.most and self._is_round(start):
-                    self._oversized[start] = stop
+                    self._irregular[start] = stop
+                    self._oversized.add(start)
                     text[index], pictures[index] = self._clipped_size(start, stop), 0
         offsets = [0, *accumulate(pictures)] if has_pictures else [0] * len(starts)
         return Run(starts, [0, *accumulate(text)], offsets)
