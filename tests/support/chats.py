@@ -1,10 +1,13 @@
 """Conversations and models for tests that need no server."""
 
+import base64
+import io
 import random
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from PIL import Image
 from pydantic import Field
 
 from langchain_tokenwindow import TokenCounter, TokenWindow
@@ -33,6 +36,14 @@ def tool_round(number, *results):
     ]
     answers = [ToolMessage(r, tool_call_id=c["id"]) for r, c in zip(results, calls, strict=True)]
     return [AIMessage("", tool_calls=calls), *answers]
+
+
+def picture(width=512, height=512, *, noisy=False):
+    """A picture block. A noisy one takes three bytes a pixel."""
+    pixels = random.Random(0).randbytes(width * height * 3) if noisy else bytes(width * height * 3)
+    Image.frombytes("RGB", (width, height), pixels).save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def text_of(messages):

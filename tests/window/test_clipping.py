@@ -1,17 +1,18 @@
 import re
 from itertools import pairwise
 
+import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_tokenwindow import TokenWindow
-from tests.support.chats import MODEL, chat, count, prose, tool_round
+from langchain_tokenwindow import ContextBudgetError, TokenCounter, TokenWindow, Truncate
+from tests.support.chats import MODEL, chat, count, picture, prose, tool_round
 
 QUESTION = HumanMessage("Look into it.")
 GIANT = f"HEAD {prose(27_000)} TAIL"
 
 
 def fit(messages, budget=4000):
-    return TokenWindow(MODEL, max_input_tokens=budget).fit(messages)
+    return TokenWindow(MODEL, strategy=Truncate, max_input_tokens=budget).fit(messages)
 
 
 def test_a_giant_result_keeps_its_ends_and_says_what_is_missing():
@@ -31,7 +32,7 @@ def test_a_long_turn_keeps_its_question_and_newest_round_and_moves_in_blocks():
         views.append(view := fit(messages).messages)
         assert count(view) <= 4000
         assert QUESTION in view and view[-2] is newest[0]
-        assert number == 3 or view[-1] is newest[1]
+        assert number == 3 or view[-1].text.endswith(newest[1].text)
     assert sum(later[: len(view)] != view for view, later in pairwise(views)) <= 20
 
 
@@ -69,3 +70,94 @@ def test_a_picture_too_big_to_send_becomes_a_note():
     picture = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
     result = fit([QUESTION, *tool_round(0, [{"type": "text", "text": "See: "}, picture])], 300)
     assert result.messages[-1].text == "See: [image]"
+
+
+def test_a_result_that_can_fit_arrives_whole_and_stale_rounds_go_instead():
+    stale = [m for number in range(40) for m in tool_round(number, prose(1500, number))]
+    wanted = prose(55_000)
+    result = fit([QUESTION, *stale, *tool_round(99, wanted)], 64_000)
+    assert result.messages[-1].text.endswith(wanted)
+    assert result.clipped == 0 < result.dropped
+
+
+def test_clipping_keeps_a_small_picture_and_the_cache_mark():
+    mark = {"cache_control": {"type": "ephemeral"}}
+    content = [{"type": "text", "text": GIANT, **mark}, picture()]
+    text, image = fit([QUESTION, *tool_round(0, content)]).messages[-1].content
+    assert "omitted" in text["text"] and text["cache_control"] == mark["cache_control"]
+    assert image == content[1]
+
+
+def claude_fit(messages):
+    return TokenWindow("claude-sonnet-4-5", strategy=Truncate, max_input_tokens=4000).fit(messages)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "search_result", "source": "a", "content": [{"type": "text", "text": GIANT}]},
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": GIANT}},
+        {
+            "type": "document",
+            "source": {"type": "content", "content": [{"type": "text", "text": GIANT}]},
+        },
+    ],
+    ids=["search result", "text document", "content document"],
+)
+def test_a_clipped_block_keeps_its_structure_and_has_a_marker(block):
+    result = claude_fit([QUESTION, *tool_round(0, [block])])
+    (sent,) = result.messages[-1].content
+    assert sent.keys() == block.keys() and sent["type"] == block["type"]
+    assert re.search("HEAD.*characters omitted.*TAIL", str(sent))
+    assert 2000 < result.tokens <= 4000
+
+
+def test_too_many_blocks_are_cut_from_the_end_and_say_so():
+    blocks = [
+        {
+            "type": "search_result",
+            "source": str(n),
+            "content": [{"type": "text", "text": prose(90)}],
+        }
+        for n in range(500)
+    ]
+    blocks[-1]["cache_control"] = {"type": "ephemeral"}
+    sent = claude_fit([QUESTION, *tool_round(0, blocks)]).messages[-1].content
+    assert [block["source"] for block in sent] == [str(n) for n in range(len(sent))]
+    assert f"{500 - len(sent)} more blocks omitted" in str(sent[-1])
+    assert len(sent) > 5 and "cache_control" in sent[-1]
+
+
+def test_old_screenshots_go_before_any_text():
+    messages, views = [QUESTION], []
+    for number in range(60):
+        shot = [{"type": "text", "text": f"Page {number}."}, picture(1024, 1024)]
+        messages += tool_round(number, shot)
+        views.append(result := fit(messages, 8000))
+        assert result.dropped == 0 and result.tokens <= 8000
+        assert result.messages[-1] is messages[-1]
+    assert views[-1].messages[2].text == "Page 0.[image]"
+    sent = [[m.content for m in view.messages] for view in views]
+    assert sum(later[: len(view)] != view for view, later in pairwise(sent)) <= 22
+
+
+def test_a_guess_evicts_history_but_refuses_nothing():
+    file = {"type": "file", "file": {"file_id": "file-1"}}
+    question = HumanMessage([{"type": "text", "text": "Read this."}, file])
+    result = fit([*chat(5), question], 1000)
+    assert result.messages == [question]
+    assert result.tokens <= result.budget == 1000 and result.warnings and not result.exact
+
+
+def test_an_error_about_pictures_says_so():
+    with pytest.raises(ContextBudgetError, match="fewer or smaller pictures") as caught:
+        fit([HumanMessage([picture(1024, 1024)] * 2)], 1000)
+    assert caught.value.parts["pictures and files"] > 1500
+
+
+def test_a_huge_question_is_refused_from_a_sample():
+    seen = []
+    counter = TokenCounter("my-model", tokenizer=lambda text: seen.append(text) or text.split())
+    with pytest.raises(ContextBudgetError, match="Shorten the question"):
+        TokenWindow(counter=counter, max_input_tokens=8000).fit("word " * 2_000_000)
+    assert sum(map(len, seen)) < 100_000

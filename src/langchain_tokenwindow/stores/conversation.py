@@ -13,7 +13,6 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.cache import size_of
 from langchain_tokenwindow.stores.base import Store, cache_of
 from langchain_tokenwindow.stores.types import Page, StoreError
 from langchain_tokenwindow.transcript.entries import (
@@ -25,6 +24,7 @@ from langchain_tokenwindow.transcript.entries import (
     reported_output,
     unreported_output,
 )
+from langchain_tokenwindow.transcript.messages import message_bytes
 from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
 from langchain_tokenwindow.transcript.sent import as_sent
 
@@ -72,7 +72,7 @@ class _Copy:
                 if not self.loaded[position]:
                     message = as_sent(message)
                     self.messages[position], self.loaded[position] = message, 1
-                    self.message_bytes += size_of(message) + _ENTRY_BYTES
+                    self.message_bytes += message_bytes(message) + _ENTRY_BYTES
 
     def shed(self) -> None:
         """Forget the messages before the window. Any that are needed again are read again."""
@@ -80,7 +80,7 @@ class _Copy:
             stop = max(self.in_use // SEGMENT - 1, 0) * SEGMENT
             position = self.loaded.find(1, SEGMENT, stop)
             while position >= 0:
-                self.message_bytes -= size_of(self.messages[position]) + _ENTRY_BYTES
+                self.message_bytes -= message_bytes(self.messages[position]) + _ENTRY_BYTES
                 self.messages[position], self.loaded[position] = None, 0
                 self.keys.pop(position, None)
                 self.times.pop(position, None)
@@ -157,7 +157,9 @@ class StoredTranscript(Transcript):
         copy = self._copy
         if index:
             copy.in_use = min(copy.in_use, index * SEGMENT)
-        copy.segments[index] = segment = (copy.segments.get(index) or Segment()).updated(messages)
+        copy.segments[index] = segment = (
+            copy.segments.get(index) or Segment(editable=False)
+        ).updated(messages)
         return segment
 
     def _slice(self, start: int, stop: int) -> list[BaseMessage]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from sys import getsizeof
 from typing import Any, TypeVar
 
 from langchain_core.messages import (
@@ -15,11 +16,14 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
+from langchain_tokenwindow.cache import size_of
+
 M = TypeVar("M", bound=BaseMessage)
 
 RECEIPT = "tokenwindow"
 """The key of a message's `response_metadata` that this package writes under."""
 
+_EMPTY_MESSAGE_BYTES = 900
 _ROLES = {
     "human": "user",
     "user": "user",
@@ -99,6 +103,17 @@ def copy_data(value: Any) -> Any:
     if type(value) is dict:
         return {key: item if type(item) is str else copy_data(item) for key, item in value.items()}
     return value
+
+
+def message_bytes(message: BaseMessage) -> int:
+    """The memory that a message holds, pictures and artifacts included."""
+    size = _EMPTY_MESSAGE_BYTES
+    for value in message.__dict__.values():
+        if type(value) is str:
+            size += getsizeof(value)
+        elif value is not None and (type(value) not in (list, dict) or value):
+            size += size_of(value)
+    return size
 
 
 def receipt_of(message: BaseMessage) -> Mapping[str, Any]:

@@ -6,29 +6,33 @@ the only place that decides whether they are the same.
 """
 
 from collections.abc import Callable, Hashable
-from itertools import compress
+from itertools import compress, islice
 from operator import is_, itemgetter
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.cache import size_of
-from langchain_tokenwindow.transcript.messages import copy_data
+from langchain_tokenwindow.transcript.messages import copy_data, message_bytes
 
 Column = TypeVar("Column", str, list[Any])
 
 SEGMENT = 512
 """The messages in a segment. Segments start at multiples of this in every process."""
 
-_DERIVED_BYTES = 250  # For each message: its key, its size and its place in each list.
+_DERIVED_BYTES = 500  # For each message: its key, its size and the copies that are watched.
 _WATCHED = [itemgetter(name) for name in ("content", "name", "additional_kwargs")]
 _calls = itemgetter("tool_calls")
 
 
 class Segment:
-    """Up to `SEGMENT` messages of a transcript, and values that are derived from them."""
+    """Up to `SEGMENT` messages of a transcript, and values that are derived from them.
 
-    def __init__(self) -> None:
+    Args:
+        editable: False if nobody else holds the messages, so that they cannot change.
+    """
+
+    def __init__(self, *, editable: bool = True) -> None:
+        self._editable = editable
         self.messages: list[BaseMessage] = []
         self._fields: list[dict[str, Any]] = []  # The messages' own dicts, which show any edit.
         self._seen: list[list[Any]] = [[] for _ in _WATCHED]  # Copies, as they were.
@@ -40,7 +44,7 @@ class Segment:
     @property
     def nbytes(self) -> int:
         """The memory that this keeps alive."""
-        return 1024 + sum(self._bytes)
+        return 1024 + sum(self._bytes) + _DERIVED_BYTES * len(self._bytes)
 
     def updated(self, messages: list[BaseMessage]) -> "Segment":
         """The segment for these messages: this one, or a new one that keeps what is still true.
@@ -53,19 +57,10 @@ class Segment:
             same, step = max(same - step, 0), step * 8
         if same == len(messages) == len(self.messages):
             return self
-        added = [message.__dict__ for message in messages[same:]]
-        has_calls = ["tool_calls" in fields for fields in added]
-        new = Segment()
+        new = Segment(editable=self._editable)
         new.messages = messages
-        new._fields = self._fields[:same] + added
-        new._seen = [
-            values[:same] + copy_data(list(map(field, added)))
-            for field, values in zip(_WATCHED, self._seen, strict=True)
-        ]
-        new._has_calls = self._has_calls[:same] + has_calls
-        new._calls = self._calls[: self._has_calls[:same].count(True)]
-        new._calls += copy_data(list(map(_calls, compress(added, has_calls))))
-        new._bytes = self._bytes[:same] + [size_of(m) + _DERIVED_BYTES for m in messages[same:]]
+        if self._editable:
+            new._watch(self, same)
         for name, (length, value) in self._derived.copy().items():
             new._derived[name] = min(length, same), value
         return new
@@ -89,9 +84,28 @@ class Segment:
 
     def _starts_alike(self, messages: list[BaseMessage], length: int) -> bool:
         """Whether the first messages are the same objects, and have not been edited in place."""
-        if not all(map(is_, messages[:length], self.messages)):
+        if not all(map(is_, islice(messages, length), self.messages)):
             return False
-        fields = self._fields[:length]
+        if not self._editable:
+            return True
+        whole = length == len(self._fields)
+        fields = self._fields if whole else self._fields[:length]
         calls = list(map(_calls, compress(fields, self._has_calls)))
+        seen = self._seen if whole else [values[:length] for values in self._seen]
         now = [list(map(field, fields)) for field in _WATCHED]
-        return calls == self._calls[: len(calls)] and now == [seen[:length] for seen in self._seen]
+        return now == seen and calls == self._calls[: len(calls)]
+
+    def _watch(self, old: "Segment", same: int) -> None:
+        """Copy what could be edited in place, taking the first `same` copies from `old`."""
+        messages = self.messages[same:]
+        added = [message.__dict__ for message in messages]
+        has_calls = ["tool_calls" in fields for fields in added]
+        self._fields = old._fields[:same] + added
+        self._seen = [
+            values[:same] + copy_data(list(map(field, added)))
+            for field, values in zip(_WATCHED, old._seen, strict=True)
+        ]
+        self._has_calls = old._has_calls[:same] + has_calls
+        self._calls = old._calls[: old._has_calls[:same].count(True)]
+        self._calls += copy_data(list(map(_calls, compress(added, has_calls))))
+        self._bytes = old._bytes[:same] + list(map(message_bytes, messages))

@@ -145,7 +145,8 @@ class Sizes:
         letters, base = self.transcript.kinds(index), index * SEGMENT
         if len(run.starts) - 1 == letters.count("u", place, run.starts[-1] - base):
             return run.starts, run.text
-        opens = [True, *(letters[start - base] == "u" for start in run.starts[1:-1]), True]
+        inner = map(letters.__getitem__, map(base.__rsub__, run.starts[1:-1]))
+        opens = [True, *map("u".__eq__, inner), True]
         return list(compress(run.starts, opens)), list(compress(run.text, opens))
 
     def view(self, start: int, messages: list[BaseMessage]) -> tuple[list[BaseMessage], int]:

@@ -1,0 +1,61 @@
+"""A key stands for a prefix of messages, and caches hold no more than they say."""
+
+import gc
+import json
+import tracemalloc
+
+import pytest
+from langchain_core.messages import HumanMessage
+
+from langchain_tokenwindow import TokenWindow
+from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.transcript import lists
+from langchain_tokenwindow.transcript.lists import ListTranscript
+from tests.support.chats import MODEL, chat, count, picture, prose, tool_round
+
+EDITS = {
+    "content": lambda messages: setattr(messages[601], "content", "Changed."),
+    "name": lambda messages: setattr(messages[601], "name", "Ana"),
+    "block": lambda messages: messages[600].content[0].update(text="Changed."),
+    "argument": lambda messages: messages[601].tool_calls[0]["args"].update(n=5),
+    "object": lambda messages: messages.__setitem__(601, HumanMessage("Changed.")),
+}
+
+
+def conversation():
+    blocks = HumanMessage([{"type": "text", "text": "Look."}])
+    return [*chat(300), blocks, *tool_round(0, "found"), *chat(300)]
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_changes_the_keys_after_it_and_no_others(edit):
+    messages = conversation()
+    before = [ListTranscript(messages).key(length) for length in (600, 602, 1203)]
+    edit(messages)
+    after = [ListTranscript(messages).key(length) for length in (600, 602, 1203)]
+    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False, False]
+
+
+def test_equal_messages_have_equal_keys_whatever_their_ids():
+    assert ListTranscript(conversation()).key(1203) == ListTranscript(conversation()).key(1203)
+
+
+def test_a_field_that_is_set_in_place_is_counted():
+    window, messages = TokenWindow(MODEL, max_input_tokens=500), [*chat(5), HumanMessage("Hi")]
+    window.fit(messages)
+    messages[2].name = prose(900).replace(" ", "_")
+    assert count(window.invoke(messages)) <= 500
+
+
+def test_the_cache_holds_no_more_than_its_bound(monkeypatch):
+    monkeypatch.setattr(lists, "_segments", SizedCache(4 * 2**20))
+    window = TokenWindow(MODEL)
+    wire = json.dumps([["user", [picture(256, 256, noisy=True)]], ["ai", "A cat."], ["user", "?"]])
+    window.fit(json.loads(wire))
+    tracemalloc.start()
+    for _ in range(100):
+        window.fit(json.loads(wire))
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 5 * 2**20
