@@ -20,10 +20,10 @@ def python(code):
 
 
 def test_the_public_names():
-    names = """CallUsage ContextBudgetError Digest Fit InMemoryStore Page Past Price Quote Recall
-    Relevance
-    RunnableWithMemory Store StoreError Strategy Summarize TokenCounter TokenUsageCallbackHandler
-    TokenWindow Truncate Usage UsageReport WindowedChatHistory calibrate open_store session_key"""
+    names = """CallUsage ContextBudgetError Digest Fit InMemoryStore Limits Listing Notes Page Past
+    Price Quote Recall Relevance RunnableWithMemory SessionId Store StoreError Strategy Summarize
+    Timeline TokenCounter TokenUsageCallbackHandler TokenWindow Truncate Usage UsageReport
+    WindowedChatHistory calibrate open_store session_key timeline"""
     assert langchain_tokenwindow.__all__ == names.split()
     assert all(getattr(langchain_tokenwindow, name) for name in names.split())
 

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from langchain_tokenwindow.adapters.runnable import RunnableWithMemory
-from langchain_tokenwindow.counting import TokenCounter, calibrate
+from langchain_tokenwindow.counting import Limits, TokenCounter, calibrate
 from langchain_tokenwindow.stores import (
     InMemoryStore,
+    Listing,
     Page,
+    SessionId,
     Store,
     StoreError,
     open_store,
@@ -16,12 +18,15 @@ from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy,
 from langchain_tokenwindow.strategies.digest import Digest
 from langchain_tokenwindow.strategies.relevance import Relevance
 from langchain_tokenwindow.strategies.summarize import Summarize
+from langchain_tokenwindow.transcript.entries import Notes
 from langchain_tokenwindow.usage import (
     CallUsage,
     Price,
+    Timeline,
     TokenUsageCallbackHandler,
     Usage,
     UsageReport,
+    timeline,
 )
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.token_window import TokenWindow
@@ -35,6 +40,9 @@ __all__ = [
     "Digest",
     "Fit",
     "InMemoryStore",
+    "Limits",
+    "Listing",
+    "Notes",
     "Page",
     "Past",
     "Price",
@@ -42,10 +50,12 @@ __all__ = [
     "Recall",
     "Relevance",
     "RunnableWithMemory",
+    "SessionId",
     "Store",
     "StoreError",
     "Strategy",
     "Summarize",
+    "Timeline",
     "TokenCounter",
     "TokenUsageCallbackHandler",
     "TokenWindow",
@@ -56,6 +66,7 @@ __all__ = [
     "calibrate",
     "open_store",
     "session_key",
+    "timeline",
 ]
 
 

@@ -16,15 +16,15 @@ from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Strategy
 from langchain_tokenwindow.transcript.clock import time_of_question, zone_of
 from langchain_tokenwindow.transcript.entries import Messages, kind_of
-from langchain_tokenwindow.transcript.media import limit_media, without_media
+from langchain_tokenwindow.transcript.media import limit_media
 from langchain_tokenwindow.transcript.repair import finish
 from langchain_tokenwindow.transcript.segments import SEGMENT
-from langchain_tokenwindow.transcript.turns import has_compaction, last_turn
 from langchain_tokenwindow.window.budget import Budget, least
 from langchain_tokenwindow.window.options import Options
+from langchain_tokenwindow.window.parts import count_parts, scaled, smallest_parts
 from langchain_tokenwindow.window.plan import Plan, Planner
 from langchain_tokenwindow.window.recalling import Memos, Recalled, consult, markup_tokens
-from langchain_tokenwindow.window.receipt import Learned, last_reply, number
+from langchain_tokenwindow.window.receipt import LastReply, Learned, last_reply, number
 from langchain_tokenwindow.window.render import View, render, still_sent
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.request import Request
@@ -69,6 +69,7 @@ class Fitter:
 
     def __post_init__(self) -> None:
         request, counter = self.request, self.counter
+        self._timezone = zone_of(self.config)  # Now, so that a bad one does not wait for a cut.
         self._last = last_reply(request.transcript, counter.spec.id)
         self._receipt = self._last.receipt if self._last else {}
         self._head = sum(counter.messages(request.head))
@@ -84,8 +85,9 @@ class Fitter:
         self._sure = self.budget
         if self.budget.learned.ceiling:
             self._sure = replace(self.budget, learned=replace(self.budget.learned, ceiling=0))
+        self._refuse_huge_question()
         if self._last and not counter.exact:
-            self.budget = self._anchored(self._last.position)
+            self.budget = self._anchored(self._last)
 
     def fit(self) -> Steps[Fitted]:
         """Plan, ask the strategies and render.
@@ -105,7 +107,7 @@ class Fitter:
                 plan = planner.widened(plan, recalled.tokens, max(own, default=-1))
             view = render(planner, plan, recalled, self.budget.learned.media_from)
             messages, prefix = self._finish(view)
-            parts = self._count(messages, view, planner)
+            parts = count_parts(planner, view, messages)
             counted = sum(parts.values())
             if counted <= most or planner.overflows:
                 break
@@ -113,7 +115,7 @@ class Fitter:
             limit -= max(counted - most, shortfall)
             shortfall *= 2
         if counted > most and counted - doubt(counted) > self._sure.limit.tokens:
-            raise self._too_big(sum(parts.values()) - self._intact(messages[:1]))
+            raise ContextBudgetError(smallest_parts(planner, counted), *self._sure.limit)
         fit = self._report(messages, parts, view, recalled)
         return Fitted(fit, self._receipt_for(fit, counted, prefix, planner, plan), planner, plan)
 
@@ -134,11 +136,10 @@ class Fitter:
                     yield from strategy.prepare(past)
             memos.put_back()
 
-    def _anchored(self, position: int) -> Budget:
+    def _anchored(self, last: LastReply) -> Budget:
         """The budget once the last bill is taken into account."""
-        assert self._last is not None
-        since = self.counter.messages(self.request.transcript[position:])
-        anchor = Anchor.after(self._last.message, self._receipt, since[0])
+        since = self.counter.messages(self.request.transcript[last.position :])
+        anchor = Anchor.after(last.message, self._receipt, since[0])
         unbilled = sum(since) + (0 if self._receipt.get("head") == self._head else self._head)
         parts = self._receipt.get("parts")
         unbilled += number(parts.get("recalled")) if isinstance(parts, dict) else 0
@@ -146,7 +147,6 @@ class Fitter:
 
     def _planner(self, limit: int) -> Planner:
         request = self.request
-        self._refuse_huge_question()
         question = sum(self.counter.messages(self._opening))
         fixed = self._head + self.counter.overhead(next(iter(request.head or self._opening), None))
         drifts = not self.counter.exact and self._receipt.get("nominal") == self.budget.nominal
@@ -214,7 +214,7 @@ class Fitter:
             capacity=self.capacity,
             config=self.config,
             now=time_of_question(request.question),
-            timezone=zone_of(self.config),
+            timezone=self._timezone,
             store=request.store,
             session_id=request.session_id,
             owner=request.owner,
@@ -243,46 +243,6 @@ class Fitter:
         digest = self.counter.settings_digest
         return finish(messages, spec, digest, changed=changed, drop_thinking=self.drop_thinking)
 
-    def _count(self, messages: list[BaseMessage], view: View, planner: Planner) -> dict[str, int]:
-        """The tokens of each part, from what will really be sent."""
-        counter, start = self.counter, len(self.request.head)
-        unchanged = len(messages) == start + len(view.messages)
-        turn = start + view.turn_start if unchanged else max(last_turn(messages), start)
-        if planner.compaction:
-            marks = (i for i in reversed(range(len(messages))) if has_compaction(messages[i]))
-            start = next(marks, start)
-        history = planner.history.count_sent(messages[start:turn])
-        current = planner.rounds.count_sent(messages[max(start, turn) :])
-        parts = dict.fromkeys(("system prompt", "summary", "digest", "history", "recalled"), 0)
-        parts.update({"system prompt": self._head, "history": history, "current turn": current})
-        for (part, in_turn), tokens in view.added.items():
-            parts[part] += tokens
-            parts["current turn" if in_turn else "history"] += -tokens
-        overhead = counter.overhead(messages[0] if messages else None)
-        return {**parts, self._overhead_name(overhead): overhead}
-
-    def _overhead_name(self, tokens: int) -> str:
-        return "tools and schema" if self.counter.has_tools or tokens > 16 else "framing"
-
-    def _intact(self, first: list[BaseMessage]) -> int:
-        overhead = self.counter.overhead(next(iter(first), None))
-        return self._head + overhead + sum(self.counter.messages(self._opening))
-
-    def _too_big(self, newest_round: int) -> ContextBudgetError:
-        """The error for a request that is too big with no history."""
-        counter, first = self.counter, [*self.request.head, *self._opening][:1]
-        question = sum(counter.messages(self._opening))
-        words = min(question, sum(counter.messages(list(map(without_media, self._opening)))))
-        overhead = counter.overhead(next(iter(first), None))
-        parts = {
-            "system prompt": self._head,
-            "question": words,
-            "pictures and files": question - words,
-            "newest tool round": newest_round if self.request.rounds else 0,
-            self._overhead_name(overhead): overhead,
-        }
-        return ContextBudgetError({k: int(v) for k, v in parts.items() if v}, *self._sure.limit)
-
     def _report(
         self, messages: list[BaseMessage], parts: dict[str, int], view: View, recalled: Recalled
     ) -> Fit:
@@ -292,9 +252,6 @@ class Fitter:
             warnings = [*warnings, f"The request may be over the budget: about {tokens} tokens."]
             budget = max(budget, min(self._sure.limit.tokens, tokens))
             tokens = budget
-        scaled = {name: int(size) * tokens // counted for name, size in parts.items() if size}
-        if scaled:
-            scaled[max(scaled, key=scaled.__getitem__)] += tokens - sum(scaled.values())
         return Fit(
             messages=messages,
             tokens=tokens,
@@ -307,7 +264,7 @@ class Fitter:
             summary=recalled.summary or None,
             digest=recalled.tool_work or None,
             warnings=warnings,
-            parts=scaled,
+            parts=scaled(parts, tokens),
         )
 
     def _receipt_for(

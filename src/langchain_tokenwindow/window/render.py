@@ -122,7 +122,7 @@ class _Placement:
         question = None if asked is None else view.turn_start + asked
 
         def from_tools(quoted: Quoted) -> bool:
-            return in_current_turn and result is not None and "<user" not in quoted.line.speaker[:5]
+            return in_current_turn and result is not None and kind_of(quoted.message) != "u"
 
         def quote(quotes: list[Quoted]) -> str:
             return quote_messages((q.line for q in quotes), recalled.today) if quotes else ""
