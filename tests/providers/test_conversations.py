@@ -178,12 +178,10 @@ def play(providers, way, seed):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("way", [Wrapped, Remembered, Agent])
-def test_no_turn_fails(providers, way, seed, tmp_path, record_property):
+def test_no_turn_fails(providers, way, seed, tmp_path):
     assert play(providers, way(tmp_path), seed) == []
     servers = providers.servers.values()
     refused = [c.error for server in servers for c in server.refused if c.status != 403]
-    record_property("calls", sum(len(server.calls) for server in servers))
-    record_property("refused", len(refused))
     # Only a provider's change of mind about a picture cannot be foreseen, and once is enough.
     assert all("image" in error.lower() for error in refused), refused
     assert len(refused) <= 3, refused

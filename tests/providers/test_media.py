@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
+from langchain_tokenwindow import TokenWindow
 from langchain_tokenwindow.transcript.media import (
     count_pictures,
     is_media,
@@ -11,7 +12,7 @@ from langchain_tokenwindow.transcript.media import (
     without_media,
 )
 from langchain_tokenwindow.transcript.repair import finish
-from tests.providers.helpers import RULES, call, picture, pictures_in_every_form, text
+from tests.providers.helpers import RULES, call, picture, pictures_in_every_form, png, text
 
 
 def screenshots(rounds, side=16):
@@ -84,3 +85,14 @@ def test_only_earlier_turns_lose_media_that_the_client_cannot_send():
     question = HumanMessage([{"type": "file", "base64": "AAAA", "mime_type": "application/pdf"}])
     request, _ = finish([question, AIMessage("Read."), question], RULES["ollama"], "")
     assert request[0].content == [text("[file]")] and request[2] is question
+
+
+@pytest.mark.parametrize("name", ["claude", "bedrock", "gemini", "mistral", "ollama"])
+def test_the_window_learns_a_byte_limit_from_one_refusal(providers, name):
+    server, model = providers.servers[name], TokenWindow().wrap(providers.model(name))
+    server.max_bytes, messages = 400_000, []
+    for seed in range(12):
+        messages.append(HumanMessage([text("See?"), picture(128, seed)]))
+        messages.append(model.invoke(messages))
+        assert png(128, seed) in str(server.calls[-1].body).replace("-", "+").replace("_", "/")
+    assert len(server.refused) == 1

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from langchain_tokenwindow import TokenWindow
 from langchain_tokenwindow.transcript.repair import finish, is_signature_error
 from tests.providers.helpers import RULES, Rules, look, picture, text
 from tests.support.server import Reply
@@ -159,3 +161,32 @@ def test_openrouters_reasoning_details_are_thinking_too():
 def test_other_errors_are_not_signature_errors():
     assert not is_signature_error(ValueError("The request signature we calculated does not match"))
     assert not is_signature_error(ValueError("prompt is too long: 9 tokens > 8 maximum"))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("name", ["claude", "new claude", "bedrock", "gemini"])
+def test_the_window_retries_a_bad_signature_once_and_remembers(providers, name, streamed):
+    model = TokenWindow().wrap(providers.model(name))
+    forged = {"type": "thinking", "thinking": "Hm.", "signature": "AAAA"}
+    messages = [HumanMessage("a"), AIMessage([forged, text("Hi.")])]
+    for question in "bcd":
+        messages.append(HumanMessage(question))
+        replies = model.stream(messages) if streamed else [model.invoke(messages)]
+        messages.append([*accumulate(replies)][-1])
+    calls = providers.servers[name].calls
+    assert [call.status for call in calls] == [400, 200, 200, 200]
+    assert str(calls[-1].messages).count("Let me think") == 2
+
+
+def test_a_fallback_finishes_another_providers_tool_loop(providers):
+    providers.servers["new claude"].reply = Reply(calls=[("look", {"topic": "rivers"})])
+    primary, backup = (
+        providers.model(name).bind_tools([look]) for name in ("new claude", "gemini")
+    )
+    model = TokenWindow().wrap(primary.with_fallbacks([backup]))
+    messages = [HumanMessage("Go.")]
+    messages.append(reply := model.invoke(messages))
+    messages.append(ToolMessage("Found.", tool_call_id=reply.tool_calls[0]["id"]))
+    providers.servers["new claude"].window = 1
+    assert model.invoke(messages).response_metadata["model_provider"] == "google_genai"
+    assert not providers.servers["gemini"].refused

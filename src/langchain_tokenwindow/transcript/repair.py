@@ -143,7 +143,9 @@ def _repair_reply(original: AIMessage, rules: ProviderRules) -> list[BaseMessage
 
 
 def _finished_blocks(blocks: list[Block], rules: ProviderRules, *, has_calls: bool) -> list[Block]:
-    """Drop the thinking that a broken stream leaves: unsigned, or with nothing after it."""
+    """Drop what a stream leaves unfinished, such as thinking that is unsigned or comes last."""
+    if rules.client == "anthropic":  # Its client sends a blank string as a text, which is refused.
+        blocks = [block for block in blocks if not isinstance(block, str) or block.strip()]
     # Other models behind the same two APIs sign nothing, and want their thinking back.
     if rules.client in ("anthropic", "bedrock") and family(rules.name) in ("claude", None):
         blocks = [b for b in blocks if not thinking.is_thinking(b) or thinking.signature_of(b)]
