@@ -3,19 +3,19 @@
 This is the only module that needs `BaseChatMessageHistory`, which langchain-core 2.0 removes.
 """
 
-import sys
-from collections import deque
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage, get_buffer_string
+from langchain_core.runnables import ensure_config
 
-from langchain_tokenwindow.adapters.sessions import open_session, open_source
-from langchain_tokenwindow.adapters.views import continued, history_alone
-from langchain_tokenwindow.bridge import offload, run
-from langchain_tokenwindow.transcript.messages import as_messages
+from langchain_tokenwindow.adapters.conversations import open_conversation, open_source
+from langchain_tokenwindow.adapters.message_history_runs import Runs
+from langchain_tokenwindow.adapters.saving import drop_open_turns, save_stopped_turns
+from langchain_tokenwindow.bridge import Steps, arun, run
+from langchain_tokenwindow.stores.types import SessionId
+from langchain_tokenwindow.transcript.messages import as_messages, copy_message
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.report import ContextBudgetError
 from langchain_tokenwindow.window.token_window import TokenWindow
@@ -32,73 +32,106 @@ class WindowedChatHistory(BaseChatMessageHistory):
         window: The `TokenWindow` that chooses the view.
         store: A URL, a `Store`, or a `get_session_history` function. By default, memory that
             belongs to this object.
+        owner: Who is asking. Adding messages to a conversation with no owner makes it theirs.
+
+    Raises:
+        PermissionError: From each method, if `owner` is given and the conversation has another.
+        StoreError: From each method, if the store cannot be read or written.
+        TypeError: If `window` is not a `TokenWindow`.
+        ValueError: If the window has no limit, or `session_id` is empty.
+
+    Example:
+        ```python
+        history = WindowedChatHistory("ana", TokenWindow("gpt-4o"), store="sqlite:///chat.db")
+        history.add_messages([("user", "Hello"), ("ai", "Hello, Ana.")])
+        print(history.messages)
+        ```
     """
 
-    def __init__(self, session_id: Any, window: TokenWindow, *, store: Any = None) -> None:
+    def __init__(
+        self,
+        session_id: SessionId,
+        window: TokenWindow,
+        *,
+        store: Any = None,
+        owner: SessionId | None = None,
+    ) -> None:
         if not isinstance(window, TokenWindow):
             raise TypeError(f"window must be a TokenWindow, not {type(window).__name__}.")
         window.check(None)
-        self.session_id, self.window, self.store = session_id, window, open_source(store)
-        self._session = open_session(self.store, session_id)
-        self._served: deque[list[BaseMessage]] = deque(maxlen=32)
+        self.session_id, self.window = session_id, window
+        self.store: Any = open_source(store)
+        self._conversation = open_conversation(self.store, {"session_id": session_id}, owner)
+        self._runs = Runs()
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
-        served = self._served_to(sys._getframe(1))
-        return self._view() if served is None else served
+        """The messages that fit, as a model should see them. They are copies."""
+        return run(self._view())
 
     async def aget_messages(self) -> list[BaseMessage]:
-        served = self._served_to(sys._getframe(1))
-        return await offload(self._view) if served is None else served
+        """The async twin of `messages`."""
+        return await arun(self._view())
 
     @property
     def transcript(self) -> list[BaseMessage]:
-        """Every message that was added."""
-        return self._session.transcript()
+        """Every message, as it was added."""
+        return run(self._read())
 
     async def aget_transcript(self) -> list[BaseMessage]:
-        return await offload(self._session.transcript)
+        """The async twin of `transcript`."""
+        return await arun(self._read())
 
     def add_messages(self, messages: Sequence[Any]) -> None:
-        """Save messages, all or none."""
-        if added := as_messages(messages):
-            self._session.append(added, self.window.counter.count_text)
+        """Save messages, all or none.
+
+        Args:
+            messages: Message objects, tuples or dicts.
+        """
+        run(self._add(messages))
 
     async def aadd_messages(self, messages: Sequence[Any]) -> None:
-        await offload(self.add_messages, messages)
+        """The async twin of `add_messages`."""
+        await arun(self._add(messages))
 
     def clear(self) -> None:
-        """Delete the conversation and all that was derived from it."""
-        self._session.clear()
+        """Delete the conversation and all that was derived from it. No turn in flight is saved."""
+        run(self._clear())
 
     async def aclear(self) -> None:
-        await offload(self.clear)
+        """The async twin of `clear`."""
+        await arun(self._clear())
 
     def __str__(self) -> str:
         return get_buffer_string(self.messages)
 
-    def _view(self) -> list[BaseMessage]:
-        conversation = self._session.load()
+    def _view(self) -> Steps[list[BaseMessage]]:
+        conversation = self._conversation
+        conversation.check_owner()
+        transcript = yield from conversation.load()
         try:
-            view = run(Call(self.window, continued([], conversation, partial=True)).fit()).messages
+            fit = yield from Call(
+                self.window, conversation.request([], transcript, partial=True)
+            ).fit()
         except ContextBudgetError:  # The last question is too big, and is evicted like any other.
-            view = run(Call(self.window, history_alone([], conversation)).fit()).messages
-        self._served.append(view)
-        return [message.model_copy() for message in view]  # The originals are cached.
+            request = conversation.request([], transcript, partial=True, turn_start=len(transcript))
+            fit = yield from Call(self.window, request).fit()
+        messages = list(map(copy_message, fit.messages))
+        in_run = ensure_config()["configurable"].get("message_history") is self
+        return self._runs.view(messages) if in_run else messages
 
-    def _served_to(self, caller: FrameType) -> list[BaseMessage] | None:
-        """The view that a finished run of `RunnableWithMessageHistory` began with.
+    def _read(self) -> Steps[list[BaseMessage]]:
+        self._conversation.check_owner()
+        return (yield from self._conversation.read())
 
-        That class reads `messages` again to learn how much of the run's input was history. If the
-        view had changed meanwhile it would save old messages twice or lose the question, and
-        only its frame tells which run is asking.
-        """
-        if caller.f_code.co_name not in ("_exit_history", "_aexit_history"):
-            return None
-        sent = [(m.type, m.content) for m in caller.f_locals.get("input_messages", ())]
-        views = (
-            view
-            for view in self._served.copy()
-            if len(view) < len(sent) and [(m.type, m.content) for m in view] == sent[: len(view)]
-        )
-        return max(views, key=len, default=None)
+    def _add(self, messages: Sequence[Any]) -> Steps[None]:
+        conversation, count = self._conversation, self.window.counter.count_text
+        if added := self._runs.new_messages(as_messages(messages)):
+            epoch = conversation.begin()
+            yield from save_stopped_turns(conversation)
+            yield from conversation.save(added, count, epoch=epoch)
+
+    def _clear(self) -> Steps[None]:
+        self._conversation.check_owner()
+        yield from drop_open_turns(self._conversation)
+        yield from self._conversation.clear()

@@ -2,79 +2,133 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from operator import add
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
-from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables.utils import AddableDict
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
-from langchain_tokenwindow.adapters.exchange import Exchange
-from langchain_tokenwindow.adapters.shape import is_speech
+from langchain_tokenwindow.adapters.calls import Answer
+from langchain_tokenwindow.adapters.layout import could_be_said
 from langchain_tokenwindow.transcript.messages import as_messages, role, whole
+from langchain_tokenwindow.window.fitted_model import merged
 
 
-def joined(chunks: Sequence[Any]) -> Any:
-    """The output that a stream amounts to."""
+@dataclass(frozen=True)
+class ReplyReader:
+    """Finds the reply in a chain's output.
+
+    Attributes:
+        key: `output_messages_key`, if the user gave it.
+        keep: The other outputs to save with the reply.
+    """
+
+    key: str | None
+    keep: tuple[str, ...]
+
+    def messages(self, output: Any, reply: AIMessage | None, input: Any) -> list[BaseMessage]:
+        """The messages that an output amounts to.
+
+        Args:
+            output: What the chain returned.
+            reply: What its last model answered, if that could be seen.
+            input: What the chain was given, which some chains return along with the reply.
+
+        Raises:
+            ValueError: If the output is a dict, and it is not clear which key is the reply.
+        """
+        if isinstance(output, Mapping):
+            output = self._answer_in(output, reply, input if isinstance(input, Mapping) else {})
+        if isinstance(output, BaseMessage):
+            return [whole(output)]
+        if isinstance(output, list) and output and all(isinstance(m, BaseMessage) for m in output):
+            return output
+        if isinstance(output, str):
+            # The model's own message is worth more than its text: it has the usage and the model.
+            same = reply is not None and reply.text == output and not reply.tool_calls
+            return [whole(reply) if reply and same else AIMessage(str(output))]
+        if reply is not None and reply.text and not reply.tool_calls:
+            return [whole(reply)]
+        return [AIMessage(to_json(output, fallback=str).decode())]
+
+    def kept(self, output: Any, complete: bool) -> dict[str, Any]:
+        """The outputs to save with the reply, as JSON values.
+
+        Raises:
+            ValueError: If a complete output lacks one.
+        """
+        outputs = output if isinstance(output, Mapping) else {}
+        if complete and (missing := [key for key in self.keep if key not in outputs]):
+            raise ValueError(
+                f"keep_outputs names {missing[0]!r}, but the chain did not return a dict with it."
+            )
+        found = {key: outputs[key] for key in self.keep if key in outputs}
+        return found and dict(to_jsonable_python(found, fallback=str, bytes_mode="base64"))
+
+    def _answer_in(
+        self, output: Mapping[str, Any], reply: AIMessage | None, given: Mapping[str, Any]
+    ) -> Any:
+        if (key := self.key) is not None:
+            if key not in output:
+                raise ValueError(f"output_messages_key is {key!r}, but the output has {[*output]}.")
+            return output[key]
+        if {"raw", "parsed"} <= output.keys():
+            return output["raw"] if output["parsed"] is None else output["parsed"]
+        if reply is not None and _is_structured(output, reply):
+            return dict(output)
+        new = (
+            k for k in output if k not in self.keep and not (k in given and given[k] == output[k])
+        )
+        keys = [k for k in new if could_be_said(output[k])]
+        if len(keys) > 1 and reply is not None:
+            keys = [k for k in keys if getattr(output[k], "text", output[k]) == reply.text] or keys
+        if "output" in keys or len(keys) == 1:
+            answer = output["output" if "output" in keys else keys[0]]
+            return answer if isinstance(answer, str) else as_messages(answer)
+        if keys:
+            raise ValueError(
+                f"It is not clear which of {keys} is the reply. Pass output_messages_key=."
+            )
+        # A record that is still streaming may have only its input and its sources so far.
+        return "" if isinstance(output, _Unfinished) else dict(output)
+
+
+class _Unfinished(dict[str, Any]):
+    """The keys of a record that a stream had given when it stopped."""
+
+
+def joined(chunks: list[Any], answer: Answer, complete: bool = True) -> Any:
+    """The output that a stream amounts to. A model's own chunks are not merged a second time."""
     if all(isinstance(chunk, str) for chunk in chunks):
         return "".join(chunks)
-    if all(isinstance(chunk, AIMessageChunk) for chunk in chunks):
-        return add_ai_message_chunks(*chunks)
     if all(isinstance(chunk, AddableDict) for chunk in chunks):
         keys = dict.fromkeys(key for chunk in chunks for key in chunk)
-        return {key: joined([chunk[key] for chunk in chunks if key in chunk]) for key in keys}
+        record = {key: joined([c[key] for c in chunks if key in c], answer) for key in keys}
+        return record if complete else _Unfinished(record)
     if all(isinstance(chunk, list) and all(isinstance(i, str) for i in chunk) for chunk in chunks):
-        return reduce(add, chunks)
-    return chunks[-1]  # Parsers of structured output give the whole of it so far each time.
+        return list(chain.from_iterable(chunks))
+    if answer.reply and list(map(id, chunks)) == list(map(id, answer.chunks)):
+        return answer.reply
+    return merged(chunks)  # Parsers of structured output give the whole of it so far each time.
 
 
-def reply_messages(output: Any, key: str | None, exchange: Exchange) -> list[BaseMessage]:
-    reply = exchange.reply
-    if isinstance(output, Mapping):
-        output = _answer_in(output, key, exchange)
-    if isinstance(output, BaseMessage):
-        return [whole(output)]
-    if isinstance(output, list) and output and all(isinstance(m, BaseMessage) for m in output):
-        return _without_input(output, exchange)
-    if isinstance(output, str):
-        # The model's own message is worth more than its text: it has the usage and the model.
-        same = reply is not None and reply.text == output and not reply.tool_calls
-        return [whole(reply) if reply and same else AIMessage(str(output))]
-    if reply is not None and reply.text and not reply.tool_calls:
-        return [whole(reply)]
-    return [AIMessage(to_json(output, fallback=str).decode())]
+def without_echo(messages: list[BaseMessage], *given: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """A graph returns the messages that it was given, followed by its own."""
+    for echoed in given:
+        said = [(role(m), m.content) for m in messages[: len(echoed)]]
+        if echoed and said == [(role(m), m.content) for m in echoed]:
+            return messages[len(echoed) :]
+    return messages
 
 
 def interrupted(messages: list[BaseMessage]) -> list[BaseMessage]:
-    """What was said before a stream was cancelled. Half a tool call is of no use to anyone."""
-    text = "".join(message.text for message in messages if role(message) == "assistant")
-    return [AIMessage(text, response_metadata={"interrupted": True})] if text else []
-
-
-def _answer_in(output: Mapping[str, Any], key: str | None, exchange: Exchange) -> Any:
-    if key is not None:
-        if key not in output:
-            raise ValueError(f"output_messages_key is {key!r}, but the output has {list(output)}.")
-        return output[key]
-    reply = exchange.reply
-    if {"raw", "parsed"} <= output.keys():
-        return output["raw"] if output["parsed"] is None else output["parsed"]
-    if reply is not None and _is_structured(output, reply):
-        return dict(output)
-    given = exchange.value if isinstance(exchange.value, Mapping) else {}
-    keys = [
-        k for k in output if is_speech(output[k]) and not (k in given and given[k] == output[k])
-    ]
-    if len(keys) > 1 and reply is not None:
-        keys = [k for k in keys if getattr(output[k], "text", output[k]) == reply.text] or keys
-    if "output" in keys or len(keys) == 1:
-        answer = output["output" if "output" in keys else keys[0]]
-        return answer if isinstance(answer, str) else as_messages(answer)
-    if not keys:
-        return dict(output)
-    raise ValueError(f"It is not clear which of {keys} is the reply. Pass output_messages_key=.")
+    """What was said before a stream stopped. Half a tool call is of no use to anyone."""
+    replies = [message for message in messages if role(message) == "assistant"]
+    if not (text := "".join(message.text for message in replies)):
+        return []
+    return [AIMessage(text, id=replies[-1].id, response_metadata={"interrupted": True})]
 
 
 def _is_structured(output: Mapping[str, Any], reply: AIMessage) -> bool:
@@ -86,13 +140,3 @@ def _is_structured(output: Mapping[str, Any], reply: AIMessage) -> bool:
         return bool(json.loads(text[text.find("{") : text.rfind("}") + 1]) == output)
     except ValueError:
         return False
-
-
-def _without_input(messages: list[BaseMessage], exchange: Exchange) -> list[BaseMessage]:
-    """A graph returns the messages that it was given, followed by its own."""
-    given = exchange.handed if exchange.plan.merged else [*exchange.handed, *exchange.added]
-    for echoed in (given, exchange.added):
-        said = [(role(m), m.content) for m in messages[: len(echoed)]]
-        if echoed and said == [(role(m), m.content) for m in echoed]:
-            return messages[len(echoed) :]
-    return messages

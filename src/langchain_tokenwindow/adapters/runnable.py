@@ -1,63 +1,90 @@
 """A chain that remembers: load, fit, call, save."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
-from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage
-from langchain_core.prompts import BasePromptTemplate
-from langchain_core.runnables import (
-    ConfigurableFieldSpec,
-    Runnable,
-    RunnableConfig,
-    RunnablePassthrough,
-    ensure_config,
-)
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.messages import AnyMessage
+from langchain_core.runnables import ConfigurableFieldSpec, Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.base import coerce_to_runnable
+from langchain_core.runnables.graph import Graph
+from langchain_core.utils.pydantic import create_model_v2
 
-from langchain_tokenwindow.adapters.exchange import Exchange, RememberingModel
-from langchain_tokenwindow.adapters.replies import interrupted, joined, reply_messages
-from langchain_tokenwindow.adapters.sessions import HistorySession, open_session, open_source
-from langchain_tokenwindow.adapters.shape import Shape, placeholders
-from langchain_tokenwindow.bridge import offload
-from langchain_tokenwindow.models.chains import Step, rebuild
-from langchain_tokenwindow.stores import session_key
-from langchain_tokenwindow.window.fitted_model import FittedModel
+from langchain_tokenwindow.adapters.conversations import Source, open_conversation, open_source
+from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
+from langchain_tokenwindow.adapters.layout import ChainLayout
+from langchain_tokenwindow.adapters.placement import Placement
+from langchain_tokenwindow.adapters.replies import ReplyReader
+from langchain_tokenwindow.adapters.saving import save_stopped_turns
+from langchain_tokenwindow.adapters.steps import PLACEMENT, with_memory_steps
+from langchain_tokenwindow.adapters.tracing import Trace
+from langchain_tokenwindow.adapters.turn import Turn
+from langchain_tokenwindow.bridge import Steps, arun, run
+from langchain_tokenwindow.models.chains import Step
+from langchain_tokenwindow.stores import Store, session_key
+from langchain_tokenwindow.stores.types import SessionId
+from langchain_tokenwindow.transcript.clock import zone_of
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 if TYPE_CHECKING:
     from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
-_SESSION_ID = ConfigurableFieldSpec(id="session_id", annotation=str, is_shared=True, default="")
-_CANCELLED = (GeneratorExit, KeyboardInterrupt, asyncio.CancelledError)
+
+def _field(name: str, annotation: Any, description: str, default: Any = None) -> Any:
+    return ConfigurableFieldSpec(name, annotation, None, description, default, is_shared=True)
+
+
+_SESSION_ID = _field("session_id", str, "The conversation.", "")
+_TIMEZONE = _field("timezone", str | None, "The zone in which dates are shown. By default, UTC.")
+_STORE_FIELDS = (
+    _field("owner", str | None, "Whose conversation it is. Set it on the server."),
+    _field("rewind_to", int | str | None, "The position or id of the first message to replace."),
+)
 
 
 class RunnableWithMemory(Runnable[Any, Any]):
-    """Gives a chain or a model a memory that fits, keyed by the config's `session_id`.
+    """Gives a chain or a model a memory that fits.
+
+    Each call's `configurable` names the conversation with `session_id`. It may also have an
+    `owner`, a `timezone`, and `rewind_to`: the position or id of the first message that the turn
+    replaces.
 
     Args:
         runnable: A chat model or a chain.
-        window: How to fit. By default, truncation to the model's own limits.
+        window: How to fit. By default, to the model's own limits.
         store: A URL, a `Store`, or a `get_session_history` function. By default, memory that
             belongs to this object.
         input_messages_key: Which input is the user's message, if more than one could be.
         history_messages_key: Which input takes the history, if the prompt does not show it.
         output_messages_key: Which output is the reply, if more than one could be.
+        keep_outputs: Other outputs, such as sources, to save as JSON values in the reply's
+            `response_metadata["outputs"]`. They are never sent to the model.
         history_factory_config: The config fields that a `get_session_history` function takes,
             if not just `session_id`.
+
+    Raises:
+        TypeError: If `window` or `store` is of the wrong type.
+        ValueError: If the model's limit is not known, or a keyword does not match the chain.
+
+    Example:
+        ```python
+        chat = RunnableWithMemory(prompt | llm, store="sqlite:///chat.db")
+        reply = chat.invoke({"input": "Hello"}, {"configurable": {"session_id": "ana"}})
+        ```
     """
 
     def __init__(
         self,
-        runnable: Step,
+        runnable: Step | Callable[[Any], Any],
         window: TokenWindow | None = None,
         *,
         store: Any = None,
         input_messages_key: str | None = None,
         history_messages_key: str | None = None,
         output_messages_key: str | None = None,
+        keep_outputs: str | Sequence[str] = (),
         history_factory_config: Sequence[ConfigurableFieldSpec] | None = None,
     ) -> None:
         if window is not None and not isinstance(window, TokenWindow):
@@ -65,78 +92,173 @@ class RunnableWithMemory(Runnable[Any, Any]):
                 f"The second argument is a TokenWindow, not {type(window).__name__}. "
                 "A get_session_history function goes in store=."
             )
-        self.runnable = coerce_to_runnable(runnable)
-        self.store = open_source(store)
-        if history_factory_config and not callable(self.store):
+        self.runnable: Step = coerce_to_runnable(runnable)
+        self._source: Source = open_source(store)
+        if history_factory_config and isinstance(self._source, Store):
             raise ValueError(
                 "history_factory_config needs a get_session_history function in store=."
             )
-        self._fields = list(history_factory_config or ())
-        self._output_key = output_messages_key
-        self._shape = shape = Shape(self.runnable, input_messages_key, history_messages_key)
-        self.window: TokenWindow = window or next(iter(shape.windows), None) or TokenWindow()
-        self._chain = self._remembering() if shape.models else self.runnable
-        self.window.check(next(iter(shape.models), None))
+        self._id_fields = list(history_factory_config or [_SESSION_ID])
+        keep = (keep_outputs,) if isinstance(keep_outputs, str) else tuple(keep_outputs)
+        self._reader = ReplyReader(output_messages_key, keep)
+        self._keys = input_messages_key, history_messages_key
+        self._layout = layout = ChainLayout(self.runnable, *self._keys)
+        self.window: TokenWindow = window or next(iter(layout.windows), None) or TokenWindow()
+        self._chain = with_memory_steps(layout, self.window)
+        self.window.check(next(iter(layout.models), None))
 
     @property
-    def config_specs(self) -> list[ConfigurableFieldSpec]:
-        return [*self.runnable.config_specs, *(self._fields or [_SESSION_ID])]
+    def store(self) -> Store:
+        """The store that holds the conversations.
 
-    def history(self, session_id: Any) -> "WindowedChatHistory":
-        """One conversation, to read, add to or clear."""
+        Raises:
+            AttributeError: If they are kept by a `get_session_history` function.
+        """
+        if not isinstance(self._source, Store):
+            raise AttributeError("This chain has a get_session_history function, not a store.")
+        return self._source
+
+    def history(
+        self, session_id: SessionId, *, owner: SessionId | None = None
+    ) -> "WindowedChatHistory":
+        """One conversation, to read, add to or clear.
+
+        Args:
+            session_id: The conversation.
+            owner: Who is asking. Each use of someone else's conversation raises `PermissionError`.
+        """
         from langchain_tokenwindow.adapters.history import WindowedChatHistory
 
         window = self.window
-        if not window.has_model and self._shape.models:
-            window = window.for_model(self._shape.models[0])
-        return WindowedChatHistory(session_id, window, store=self.store)
+        if not window.has_model and self._layout.models:
+            window = window.for_model(self._layout.models[0])
+        return WindowedChatHistory(session_id, window, store=self._source, owner=owner)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        exchange = self._begin(input, config)
-        with exchange.learning():
-            output = self._chain.invoke(exchange.value, exchange.config, **kwargs)
-        self._finish(exchange, output)
-        return output
+        """Run one turn, and save it.
+
+        Args:
+            input: The chain's input, without history.
+            config: Its `configurable` must have a `session_id`.
+            **kwargs: Passed to the chain.
+
+        Returns:
+            The chain's output. A message has its receipt in `response_metadata["tokenwindow"]`.
+
+        Raises:
+            ContextBudgetError: If the prompt and the question alone are over the budget.
+            PermissionError: If the conversation has another owner.
+            StoreError: If the conversation could not be read or saved.
+            ValueError: If there is no `session_id`, or `rewind_to` names no message.
+        """
+        with Trace(self.get_name(), input, self._configured(config)) as trace:
+            turn = run(self._begin(input, trace.config))
+            turn.record.open()
+            try:
+                output = self._chain.invoke(turn.input, turn.config, **kwargs)
+            except BaseException as error:
+                run(turn.fail(error))
+                raise
+            trace.output = run(turn.finish(output))
+        return trace.output
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        exchange = await offload(self._begin, input, config)
-        with exchange.learning():
-            output = await self._chain.ainvoke(exchange.value, exchange.config, **kwargs)
-        await asyncio.shield(offload(self._finish, exchange, output))
-        return output
+        """The async twin of `invoke`."""
+        async with Trace(self.get_name(), input, self._configured(config)) as trace:
+            turn = await arun(self._begin(input, trace.config))
+            turn.record.open()
+            try:
+                output = await self._chain.ainvoke(turn.input, turn.config, **kwargs)
+            except BaseException as error:
+                await asyncio.shield(arun(turn.fail(error)))
+                raise
+            trace.output = await asyncio.shield(arun(turn.finish(output)))
+        return trace.output
 
     def stream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[Any]:
+        """Run one turn as `invoke` does, and give the output as it comes.
+
+        A stream that is stopped or cut off saves the question and the text so far, with
+        `response_metadata["interrupted"]`.
+        """
         self._check_streamable(kwargs)
-        exchange, chunks = self._begin(input, config), []
-        stream: Any = self._chain.stream(exchange.value, exchange.config, **kwargs)
-        with closing(stream), exchange.learning():
-            try:
-                for chunk in stream:
-                    chunks.append(chunk)
-                    yield chunk
-            except _CANCELLED:
-                self._abandon(exchange, chunks)
-                raise
-        self._finish(exchange, joined(chunks))
+        with Trace(self.get_name(), input, self._configured(config)) as trace:
+            turn = run(self._begin(input, trace.config))
+            stream: Any = self._chain.stream(turn.input, turn.config, **kwargs)
+            turn.record.open()
+            with closing(stream):
+                try:
+                    for chunk in stream:
+                        yield turn.show(chunk)
+                        turn.resume()
+                except BaseException as error:
+                    run(turn.fail(error, streamed=True))
+                    raise
+            trace.output = run(turn.finish_stream())
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        """The async twin of `stream`."""
         self._check_streamable(kwargs)
-        exchange, chunks = await offload(self._begin, input, config), []
-        stream: Any = self._chain.astream(exchange.value, exchange.config, **kwargs)
-        async with aclosing(stream):
-            try:
-                with exchange.learning():
+        async with Trace(self.get_name(), input, self._configured(config)) as trace:
+            turn = await arun(self._begin(input, trace.config))
+            stream: Any = self._chain.astream(turn.input, turn.config, **kwargs)
+            turn.record.open()
+            async with aclosing(stream):
+                try:
+                    turn.record.reader = asyncio.current_task()
                     async for chunk in stream:
-                        chunks.append(chunk)
-                        yield chunk
-            except _CANCELLED:
-                await asyncio.shield(offload(self._abandon, exchange, chunks))
-                raise
-        await asyncio.shield(offload(self._finish, exchange, joined(chunks)))
+                        yield turn.show(chunk)
+                        turn.resume()
+                except BaseException as error:
+                    await asyncio.shield(arun(turn.fail(error, streamed=True)))
+                    raise
+            trace.output = await asyncio.shield(arun(turn.finish_stream()))
+
+    @property
+    def config_specs(self) -> list[ConfigurableFieldSpec]:
+        """The chain's own configurable fields, and those that name the conversation."""
+        stored = _STORE_FIELDS if isinstance(self._source, Store) else ()
+        specs = [_TIMEZONE, *stored, *self._id_fields, *self.runnable.config_specs]
+        return list({spec.id: spec for spec in specs}.values())
+
+    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
+        """The chain's input schema, without the history."""
+        schema: Any = self.runnable.get_input_schema(config)
+        fields = {name: (info.annotation, info) for name, info in schema.model_fields.items()}
+        input_key, history_key = self._keys
+        if "root" in fields:  # The chain does not say which keys it takes.
+            if not (input_key or history_key):
+                return schema
+            fields = {input_key or "input": (str | list[AnyMessage], ...)}
+        filled = self._layout.history_keys(fields)
+        kept = {name: field for name, field in fields.items() if name not in filled}
+        return create_model_v2(self.get_name("Input"), field_definitions=kept)
+
+    def get_output_schema(self, config: RunnableConfig | None = None) -> Any:
+        """The chain's output schema."""
+        return self.runnable.get_output_schema(config)
+
+    @property
+    def OutputType(self) -> Any:
+        """What the chain gives."""
+        return self.runnable.OutputType
+
+    def get_graph(self, config: RunnableConfig | None = None) -> Graph:
+        """The chain's graph."""
+        return self.runnable.get_graph(config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The rebuilt chain may hold functions that cannot be pickled, so it is made again.
+        return {name: value for name, value in vars(self).items() if name != "_chain"}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self._layout = ChainLayout(self.runnable, *self._keys)
+        self._chain = with_memory_steps(self._layout, self.window)
 
     def _check_streamable(self, options: dict[str, Any]) -> None:
         mode = getattr(self.runnable, "stream_mode", "values")
@@ -146,47 +268,47 @@ class RunnableWithMemory(Runnable[Any, Any]):
                 "agent, use a checkpointer and TokenWindowMiddleware instead."
             )
 
-    def _remembering(self) -> Step:
-        slots: frozenset[str] = frozenset()
-
-        def remembering(step: Step) -> Step:
-            nonlocal slots
-            if isinstance(step, BasePromptTemplate):
-                slots = frozenset(placeholders(step))
-            if isinstance(step, TokenWindow):  # The model's stand-in does its work, seeing more.
-                return RunnablePassthrough()
-            model = step.model if isinstance(step, FittedModel) else step
-            if isinstance(model, BaseChatModel):
-                return RememberingModel(getattr(step, "window", self.window), model, slots)
-            return step
-
-        return rebuild(self.runnable, remembering)
-
-    def _begin(self, input: Any, config: RunnableConfig | None) -> Exchange:
+    def _configured(self, config: RunnableConfig | None) -> RunnableConfig:
+        """The whole config, with the conversation's ids in its metadata for callbacks to see."""
         config = ensure_config(config)
-        names = [field.id for field in self._fields] or ["session_id"]
-        ids = {name: config["configurable"].get(name) for name in names}
+        ids = {field.id: config["configurable"].get(field.id) for field in self._id_fields}
         if missing := [name for name, value in ids.items() if value is None]:
             example = {"configurable": dict.fromkeys(missing, "...")}
             raise ValueError(f"No {missing[0]} was given. Pass config={example}.")
         config["metadata"] |= {name: session_key(value) for name, value in ids.items()}
-        plan = self._shape.plan(input)
-        if len(ids) > 1 and callable(self.store):
-            return Exchange(
-                self.window, self._shape, plan, HistorySession(self.store(**ids)), config
-            )
-        session = open_session(self.store, ids[names[0]])
-        return Exchange(self.window, self._shape, plan, session, config)
+        return config
 
-    def _finish(self, exchange: Exchange, output: Any) -> None:
-        self._save(exchange, reply_messages(output, self._output_key, exchange))
+    def _begin(self, input: Any, config: RunnableConfig) -> Steps[Turn]:
+        """Check the owner, load the conversation and prepare the chain's input."""
+        zone_of(config)  # A wrong zone fails on the first turn, not when a date is first shown.
+        given, options = self._layout.read(input), dict(config["configurable"])
+        ids = {field.id: options.pop(field.id) for field in self._id_fields}
+        conversation = open_conversation(self._source, ids, options.get("owner"))
+        epoch = conversation.begin()
+        yield from save_stopped_turns(conversation)
+        rewind_to = options.get("rewind_to")
+        transcript = yield from conversation.load(rewind_to)
+        if getattr(transcript, "epoch", epoch) != epoch:
+            conversation.check_owner()  # It was cleared just now, and may have a new owner.
+        length = len(transcript)
 
-    def _abandon(self, exchange: Exchange, chunks: list[Any]) -> None:
-        said: list[BaseMessage] = []
-        output = joined(chunks)
-        with suppress(ValueError):  # The answer's key may not have appeared yet.
-            said = interrupted(reply_messages(output, self._output_key, exchange))
-        self._save(exchange, said)
-
-    def _save(self, exchange: Exchange, reply: list[BaseMessage]) -> None:
-        exchange.session.append([*exchange.added, *reply], self.window.counter.count_text)
+        placement = Placement(self._layout, self.window, given, conversation, transcript, config)
+        chain_input = yield from placement.chain_input()
+        inner: RunnableConfig = {**config}
+        inner["configurable"] = {**config["configurable"], PLACEMENT: placement}
+        watcher, callbacks = ModelWatcher(), config["callbacks"]
+        if placement.early and isinstance(callbacks, BaseCallbackManager):
+            inner["callbacks"] = callbacks = callbacks.copy()
+            callbacks.add_handler(watcher)
+        return Turn(
+            placement,
+            self._reader,
+            conversation,
+            transcript,
+            input=chain_input,
+            config=inner,
+            watcher=watcher,
+            count=self.window.counter.count_text,
+            epoch=epoch,
+            replace_from=None if rewind_to is None else (length, transcript.key(length)),
+        )

@@ -1,0 +1,217 @@
+"""Loading and saving one conversation, whether it is in a `Store` or in a user's own history."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeAlias
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow import bridge
+from langchain_tokenwindow.adapters.own_transcript import OwnTranscript, forget
+from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.stores import Store, open_store, session_key
+from langchain_tokenwindow.stores.base import cache_of
+from langchain_tokenwindow.stores.conversation import (
+    StoredTranscript,
+    note_figures,
+    open_transcript,
+)
+from langchain_tokenwindow.transcript.messages import as_messages, role, whole
+from langchain_tokenwindow.transcript.sent import as_given, as_sent
+from langchain_tokenwindow.window.request import Request
+
+Source: TypeAlias = Store | Callable[..., Any]
+"""Where conversations are: a store, or the user's `get_session_history` function."""
+
+Loaded: TypeAlias = StoredTranscript | OwnTranscript
+
+
+class Conversation(ABC):
+    """One conversation, as one caller may see it.
+
+    Attributes:
+        name: The same for every object in this process that stands for the conversation.
+        owner: The owner that the caller names.
+    """
+
+    name: Hashable
+    owner: str | None = None
+
+    @abstractmethod
+    def begin(self) -> str:
+        """Check the owner, or claim the conversation, before a write. Gives the epoch."""
+
+    @abstractmethod
+    def load(self, rewind_to: Any = None) -> Steps[Loaded]:
+        """The messages as a model may see them, up to the one that `rewind_to` names."""
+
+    @abstractmethod
+    def read(self) -> Steps[list[BaseMessage]]:
+        """Every message as it was given."""
+
+    @abstractmethod
+    def save(
+        self,
+        messages: Sequence[BaseMessage],
+        count: Callable[[str], int],
+        *,
+        epoch: str,
+        replace_from: tuple[int, str] | None = None,
+        times: Sequence[datetime] = (),
+    ) -> Steps[bool]:
+        """Add messages, as `Store.save_turn` does. `count` gives the tokens in a text."""
+
+    @abstractmethod
+    def clear(self) -> Steps[None]:
+        """Delete the messages, and all that was derived from them."""
+
+    def check_owner(self) -> None:  # noqa: B027 (only a store keeps owners)
+        """Raise `PermissionError` if the conversation is someone else's. It is not claimed."""
+
+    def remove_turn(self, messages: list[BaseMessage], start: int) -> None:  # noqa: B027
+        """Remove a turn that was saved at or after `start`, if the store can."""
+
+    def request(
+        self,
+        head: Sequence[BaseMessage],
+        transcript: Loaded,
+        added: Sequence[BaseMessage] = (),
+        **fields: Any,
+    ) -> Request:
+        """The request for the messages and any added. `fields` are as in `Request.continuing`."""
+        if isinstance(transcript, StoredTranscript):
+            fields |= {"store": transcript.store, "session_id": transcript.session_id}
+        return Request.continuing(head, transcript.extended(added), owner=self.owner, **fields)
+
+
+def open_source(store: Any) -> Source:
+    """What `store=` names.
+
+    Raises:
+        TypeError: If it is neither a function nor anything that `open_store` takes.
+    """
+    if isinstance(store, type) and issubclass(store, Store):
+        raise TypeError(f"store= takes an instance: {store.__name__}().")
+    return store if callable(store) and not isinstance(store, Store) else open_store(store)
+
+
+def open_conversation(source: Source, ids: Mapping[str, Any], owner: Any = None) -> Conversation:
+    """The conversation with these ids. Only a `get_session_history` function takes several.
+
+    Raises:
+        NotImplementedError: If an owner is named and the source is not a `Store`.
+    """
+    keys = tuple(map(session_key, ids.values()))
+    if isinstance(source, Store):
+        return _InStore(source, keys[0], owner)
+    if owner is not None:
+        raise _needs_store("owner")
+    history = source(**ids) if len(ids) > 1 else source(*ids.values())
+    return _InOwnHistory(history, (id(source), *keys))
+
+
+class _InStore(Conversation):
+    """A store's calls are short, so they are made in place and never wait."""
+
+    def __init__(self, store: Store, session_id: str, owner: Any) -> None:
+        self._store, self._id, self.name = store, session_id, (id(store), session_id)
+        self.owner = None if owner is None else session_key(owner, name="owner")
+
+    def begin(self) -> str:
+        return self._store.begin_turn(self._id, owner=self.owner)
+
+    def check_owner(self) -> None:
+        if self.owner and self._store.read(self._id, 0, 0).owner not in (None, self.owner):
+            self.begin()  # It raises the store's own error.
+
+    def load(self, rewind_to: Any = None) -> Steps[Loaded]:
+        yield from ()
+        transcript = open_transcript(self._store, self._id)
+        if rewind_to is None:
+            return transcript
+        return transcript.rewound(self._store.locate(self._id, rewind_to))
+
+    def read(self) -> Steps[list[BaseMessage]]:
+        yield from ()
+        return list(map(as_given, self._store.read(self._id).messages))
+
+    def save(
+        self,
+        messages: Sequence[BaseMessage],
+        count: Callable[[str], int],
+        *,
+        epoch: str,
+        replace_from: tuple[int, str] | None = None,
+        times: Sequence[datetime] = (),
+    ) -> Steps[bool]:
+        yield from ()
+        store = self._store
+        if not store.save_turn(self._id, messages, epoch=epoch, replace_from=replace_from):
+            return False
+        note_figures(store, self._id, epoch, messages, count)
+        return True
+
+    def clear(self) -> Steps[None]:
+        yield from ()
+        self._store.clear(self._id)
+        cache_of(self._store).pop(self._id)  # A user's own store does not know of the cache.
+
+    def remove_turn(self, messages: list[BaseMessage], start: int) -> None:
+        later = self._store.read(self._id, start).messages
+        for index in range(len(later) - len(messages)):
+            stop = index + len(messages)
+            if later[index:stop] == messages and role(later[stop]) != "assistant":
+                with suppress(NotImplementedError):
+                    self._store.delete_turn(self._id, start + stop - 1)
+                return
+
+
+class _InOwnHistory(Conversation):
+    """A LangChain chat history, which can only be read whole, added to and cleared."""
+
+    def __init__(self, history: Any, name: Hashable) -> None:
+        if not hasattr(history, "add_messages"):
+            raise TypeError(
+                "A function given as store= must return a chat message history, not "
+                f"{type(history).__name__}."
+            )
+        self._history, self.name = history, name
+
+    def begin(self) -> str:
+        return ""
+
+    def load(self, rewind_to: Any = None) -> Steps[Loaded]:
+        if rewind_to is not None:
+            raise _needs_store("rewind_to")
+        return OwnTranscript(list(map(as_sent, (yield from self._messages()))), self.name)
+
+    def read(self) -> Steps[list[BaseMessage]]:
+        return list(map(as_given, (yield from self._messages())))
+
+    def save(self, messages: Sequence[BaseMessage], count: object, **_: Any) -> Steps[bool]:
+        history = self._history
+        yield from self._call(history.add_messages, history.aadd_messages, [*map(whole, messages)])
+        return True
+
+    def clear(self) -> Steps[None]:
+        yield from self._call(self._history.clear, self._history.aclear)
+        forget(self.name)
+
+    def _messages(self) -> Steps[list[BaseMessage]]:
+        read = partial(getattr, self._history, "messages")
+        return as_messages((yield from self._call(read, self._history.aget_messages)))
+
+    def _call(self, blocking: Any, awaitable: Any, *args: Any) -> Steps[Any]:
+        # SQLChatMessageHistory refuses its async methods unless it was given an async engine.
+        if getattr(self._history, "async_mode", True):
+            return bridge.call(blocking, awaitable, *args)
+        return bridge.in_thread(blocking, *args)
+
+
+def _needs_store(key: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"A get_session_history function cannot honour {key!r}. Pass a Store or a URL as store=."
+    )

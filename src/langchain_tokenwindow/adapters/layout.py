@@ -1,0 +1,211 @@
+"""Working out, from a chain and its input, where the question is and where history goes."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from tokenize import TokenError
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.output_parsers import BaseOutputParser
+from langchain_core.prompt_values import PromptValue
+from langchain_core.prompts import BasePromptTemplate
+from langchain_core.runnables import RunnableAssign, RunnableLambda, RunnableSequence
+
+from langchain_tokenwindow.adapters.prompts import placeholders, variables
+from langchain_tokenwindow.models.chains import Step, steps
+from langchain_tokenwindow.transcript.messages import as_messages
+from langchain_tokenwindow.window.fitted_model import FittedModel
+from langchain_tokenwindow.window.token_window import TokenWindow
+
+_USUAL_NAMES = ("history", "chat_history")
+
+
+@dataclass(frozen=True)
+class TurnInput:
+    """One turn's input, once it is understood.
+
+    Attributes:
+        value: The chain's input, without history.
+        messages: The messages that it adds to the conversation.
+        input_key: The key of `value` that holds them, if it is a dict.
+        history_key: The key that takes the history.
+        merged: True if history goes ahead of `messages` in one list: under `history_key`, or as
+            the whole input.
+    """
+
+    value: Any
+    messages: list[BaseMessage]
+    input_key: str | None = None
+    history_key: str | None = None
+    merged: bool = False
+
+    @property
+    def takes_history(self) -> bool:
+        """False if the input has no place for history, which then goes ahead of the question."""
+        return self.merged or self.history_key is not None
+
+
+class ChainLayout:
+    """What can be seen of a chain without running it. Functions hide what they call.
+
+    Args:
+        chain: A chat model or a chain.
+        input_key: `input_messages_key`, if the user gave it.
+        history_key: `history_messages_key`, if the user gave it.
+
+    Attributes:
+        steps: The innermost steps in running order, without any windows.
+        direct: True for `prompt | model | parser`, where only the prompt reads the history.
+        hidden_slots: The placeholders of the prompts that the chain's functions name.
+
+    Raises:
+        ValueError: If the only prompt has no variable called `history_key`.
+    """
+
+    def __init__(self, chain: Step, input_key: str | None, history_key: str | None) -> None:
+        self.chain, self._input_key, self._history_key = chain, input_key, history_key
+        found = steps(chain)
+        windows = (s.window if isinstance(s, FittedModel) else s for s in found)
+        self.windows = [step for step in windows if isinstance(step, TokenWindow)]
+        found = [s.model if isinstance(s, FittedModel) else s for s in found]
+        self.steps = found = [step for step in found if not isinstance(step, TokenWindow)]
+        self.models = [step for step in found if isinstance(step, BaseChatModel)]
+        self.prompts = [step for step in found if isinstance(step, BasePromptTemplate)]
+        self.slots = {name: slot for p in self.prompts for name, slot in placeholders(p).items()}
+        self.variables = {name for prompt in self.prompts for name in variables(prompt)}
+        named = (inner for step in found for dep in _named_in(step) for inner in steps(dep))
+        self.hidden_slots = {name for step in named for name in placeholders(step)}
+
+        self._first = next(iter(found), None)
+        outer = chain.steps if isinstance(chain, RunnableSequence) else []
+        assigns = (step for step in outer if isinstance(step, RunnableAssign))
+        self._assigned = {key for step in assigns for key in step.mapper.steps__}
+        plain = all(isinstance(step, BaseChatModel | BaseOutputParser) for step in found[1:])
+        self.direct = bool(outer) and plain and isinstance(self._first, BasePromptTemplate)
+        if history_key and self.direct and history_key not in self.variables:
+            raise ValueError(
+                f"history_messages_key is {history_key!r}, but the prompt's variables are "
+                f"{sorted(self.variables)}."
+            )
+
+    def read(self, value: Any) -> TurnInput:
+        """Find the user's messages in an input, and the place for history.
+
+        Raises:
+            TypeError: If the input is not of a kind that the chain takes.
+            ValueError: If it has no messages, or more than one key could be meant.
+        """
+        if isinstance(self._first, BaseChatModel):
+            keyed = isinstance(value, Mapping) and not _is_message(value)
+            messages = _messages(value[self._find_input_key(value)] if keyed else value)
+            return TurnInput(messages, messages)
+        if isinstance(self._first, BasePromptTemplate) and not isinstance(value, Mapping):
+            value = {self._only_variable(): value}
+        if not isinstance(value, Mapping) or (_is_message(value) and not self.prompts):
+            return TurnInput(value, _messages(value), merged=not (self.prompts and self.models))
+
+        input_key = self._find_input_key(value)
+        is_text = isinstance(value[input_key], str)
+        found = partial(TurnInput, value, _messages(value[input_key]), input_key)
+        if history_key := self._find_history_key(value, input_key):
+            return found(history_key)
+        if input_key not in self.slots:
+            if self.models and (self.prompts or is_text):
+                return found()
+            if self.prompts or (is_text and not self._input_key):
+                raise ValueError(
+                    "This chain shows no model and no placeholder, so it is not clear where "
+                    "history goes. Pass history_messages_key= with the input key that should "
+                    "receive it."
+                )
+        return found(input_key, merged=True)
+
+    def can_follow(self, history_key: str | None) -> bool:
+        """Whether history under this key should reach a prompt as it was given."""
+        if history_key in self._assigned or history_key in self.hidden_slots:
+            return False
+        slot = self.slots.get(history_key or "")
+        return not slot.n_messages if slot else self.direct
+
+    def history_keys(self, keys: Collection[str]) -> set[str]:
+        """Which of a chain's input keys are filled from the store."""
+        if self._history_key:
+            return {self._history_key}
+        others = {*keys} - {self._input_key or "input", "agent_scratchpad"}
+        # A placeholder that is the only input takes the user's messages, and history as well.
+        slots = others & {*self.slots} if len(keys) > 1 else set()
+        return others & {*_USUAL_NAMES} or (slots if len(slots) == 1 else set())
+
+    def _only_variable(self) -> str:
+        names = set(self.prompts[0].input_variables) - {self._history_key}
+        names = names - {*self.slots, *_USUAL_NAMES} or names - set(_USUAL_NAMES)
+        if self._input_key is None and len(names) != 1:
+            raise TypeError(f"The prompt needs a dict with the keys {sorted(names)}.")
+        return self._input_key or names.pop()
+
+    def _find_input_key(self, value: Mapping[str, Any]) -> str:
+        if self._input_key is not None:
+            if self._input_key not in value:
+                raise ValueError(
+                    f"input_messages_key is {self._input_key!r}, but the input has {list(value)}."
+                )
+            return self._input_key
+        keys = [key for key in value if key != self._history_key and key not in _USUAL_NAMES]
+        if len(keys) > 1:
+            keys = ["input"] if "input" in keys else [k for k in keys if could_be_said(value[k])]
+        if not value:
+            raise ValueError("The input has no messages.")
+        if len(keys) != 1:
+            raise ValueError(
+                f"It is not clear which of {list(value)} is the user's message. "
+                "Pass input_messages_key=."
+            )
+        return keys[0]
+
+    def _find_history_key(self, value: Mapping[str, Any], input_key: str) -> str | None:
+        if self._history_key:
+            return self._history_key
+        known = self.variables | self.hidden_slots
+        usual = [name for name in _USUAL_NAMES if name in known and name != input_key]
+        free = [name for name in self.slots if name not in value and name != "agent_scratchpad"]
+        keys = usual or free or sorted(self.hidden_slots - {*value, "agent_scratchpad"})
+        if len(keys) > 1:
+            raise ValueError(
+                f"It is not clear which of {keys} takes the history. Pass history_messages_key=."
+            )
+        if keys and value.get(keys[0]):
+            raise ValueError(
+                f"The input sets {keys[0]!r}, which is filled from the store. Leave it out, and "
+                "add earlier messages with .history(session_id).add_messages(...)."
+            )
+        return keys[0] if keys else None
+
+
+def could_be_said(value: Any) -> bool:
+    """Whether a value is text, a message, or a list of messages."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(
+            isinstance(item, BaseMessage | tuple) or _is_message(item) for item in value
+        )
+    return isinstance(value, str | BaseMessage | PromptValue) or _is_message(value)
+
+
+def _named_in(step: Step) -> list[Step]:
+    """A function hides its steps, but LangChain can list the runnables that its source names."""
+    try:
+        return step.deps if isinstance(step, RunnableLambda) else []
+    except TokenError:  # From Python 3.12, for a lambda whose source lines cannot be read alone.
+        return []
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "content" in value and bool({"role", "type"} & {*value})
+
+
+def _messages(value: Any) -> list[BaseMessage]:
+    messages = as_messages(str(value) if isinstance(value, int | float) else value)
+    if not messages:
+        raise ValueError("The input has no messages.")
+    return messages

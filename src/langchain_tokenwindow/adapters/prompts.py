@@ -1,0 +1,67 @@
+"""Questions about a prompt template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from langchain_core.messages import BaseMessage
+from langchain_core.prompts import (
+    BaseChatPromptTemplate,
+    BasePromptTemplate,
+    MessagesPlaceholder,
+    SystemMessagePromptTemplate,
+)
+
+Prompt: TypeAlias = BasePromptTemplate[Any]
+
+
+def variables(prompt: Prompt) -> set[str]:
+    """The names that a prompt reads from its input."""
+    return {*prompt.input_variables, *prompt.optional_variables}
+
+
+def placeholders(prompt: object) -> dict[str, MessagesPlaceholder]:
+    """A prompt's placeholders by name. Any other step has none."""
+    parts = _parts(prompt) if isinstance(prompt, BasePromptTemplate) else ()
+    return {part.variable_name: part for part in parts if isinstance(part, MessagesPlaceholder)}
+
+
+def in_system_message(prompt: Prompt, name: str) -> bool:
+    """Whether a variable is written into a system message."""
+    return any(
+        name in getattr(part, "input_variables", ())
+        for part in _parts(prompt)
+        if isinstance(part, SystemMessagePromptTemplate)
+        or getattr(part, "role", None) in ("system", "developer")
+    )
+
+
+def placeholder_position(prompt: Prompt, name: str, values: Mapping[str, Any], total: int) -> int:
+    """Where a placeholder's messages begin among the `total` that a prompt gave for `values`."""
+    parts, values = _parts(prompt), {**prompt.partial_variables, **values}
+    index = [getattr(part, "variable_name", None) for part in parts].index(name)
+
+    def length(some: Sequence[Any]) -> int:
+        several = (MessagesPlaceholder, BaseChatPromptTemplate)
+        return sum(len(p.format_messages(**values)) if isinstance(p, several) else 1 for p in some)
+
+    # Formatting few-shot examples again may search for them again, so count from the other end.
+    if any(isinstance(part, BaseChatPromptTemplate) for part in parts[:index]):
+        return total - length(parts[index:])
+    return length(parts[:index])
+
+
+def fixed_texts(prompt: Prompt) -> list[str]:
+    """The text of each of a prompt's messages, with its variables not filled in."""
+    parts = (getattr(part, "prompt", part) for part in _parts(prompt))
+    texts = (getattr(part, "template", None) or getattr(part, "content", None) for part in parts)
+    return [text for text in texts if isinstance(text, str)]
+
+
+def last_variables(prompt: Prompt) -> list[str]:
+    """The variables of the last message that has any, which is where a question usually is."""
+    templates = (part for part in reversed(_parts(prompt)) if not isinstance(part, BaseMessage))
+    return next(filter(None, (part.input_variables for part in templates)), [])
+
+
+def _parts(prompt: Prompt) -> Sequence[Any]:
+    return getattr(prompt, "messages", [prompt])

@@ -1,0 +1,176 @@
+"""Saving a turn once, and in order with the conversation's other turns in this process.
+
+A stream that its reader has left cannot be told from one that is read slowly. So when a new turn
+begins, any stream of that conversation that is not being read is saved as interrupted. If its
+reader does come back, the finished turn is saved too, and the interrupted one is removed.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import UTC, datetime
+from threading import RLock
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow import bridge
+from langchain_tokenwindow.adapters.conversations import Conversation
+from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.transcript.turns import last_question, leading_system
+
+logger = logging.getLogger(__name__)
+
+Messages = tuple[list[BaseMessage], list[BaseMessage]]
+"""A turn's input and its reply."""
+
+_READER_SECONDS = 0.05  # A reader that is still there has usually asked for more by then.
+_WRITE_SECONDS = 30  # A write that needs an event loop never ends if the waiter blocks that loop.
+
+_lock = RLock()  # The garbage collector may close a stream, and so re-enter.
+_open: dict[Hashable, list["OpenTurn"]] = {}
+
+
+class OpenTurn:
+    """A turn from when it starts until it is saved or fails.
+
+    Args:
+        conversation: Where to save.
+        count: Gives the tokens in a text.
+        so_far: Gives the turn's messages, if it ended after these chunks.
+        epoch: The epoch in which the turn began.
+        position: How many stored messages it follows.
+        replace_from: As in `Store.save_turn`.
+
+    Attributes:
+        chunks: What a stream has shown.
+        waiting_since: When a stream gave its last chunk, if no more has been asked for.
+        reader: The task that reads an async stream.
+    """
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        count: Callable[[str], int],
+        so_far: Callable[[list[Any]], Messages],
+        *,
+        epoch: str,
+        position: int,
+        replace_from: tuple[int, str] | None,
+    ) -> None:
+        self._conversation, self._count, self._so_far = conversation, count, so_far
+        self._epoch, self._position, self._replace_from = epoch, position, replace_from
+        self._asked_at = datetime.now(UTC)
+        self.chunks: list[Any] = []
+        self.waiting_since: float | None = None
+        self.reader: asyncio.Task[Any] | None = None
+        self._stopped = self._ended = self._cleared = False
+        self._chunks_saved: int | None = None
+        self._saved: list[BaseMessage] = []
+        self._writing: Future[None] | None = None
+
+    def open(self) -> None:
+        """Let the conversation's other turns see this one."""
+        with _lock:
+            _open.setdefault(self._conversation.name, []).append(self)
+
+    def close(self) -> None:
+        """Undo `open`. Nothing more is saved."""
+        name = self._conversation.name
+        with _lock:
+            self._ended = True
+            if others := [turn for turn in _open.pop(name, ()) if turn is not self]:
+                _open[name] = others
+
+    def finish(self, messages: Messages) -> Steps[None]:
+        """Save the whole turn."""
+        with _lock:
+            self._ended = True
+            write = self._queue(lambda: messages)
+        yield from write
+
+    def stop(self) -> Steps[None]:
+        """Save what a stream has shown. The next turn sees that it stopped before the steps run."""
+        self._stopped = True
+        return self._save_so_far()
+
+    def _save_so_far(self) -> Steps[None]:
+        with _lock:
+            chunks = self.chunks[:]
+            if self._ended or self._chunks_saved == len(chunks):
+                return
+            self._chunks_saved = len(chunks)
+            write = self._queue(lambda: self._so_far(chunks))
+        yield from write
+
+    def _queue(self, messages: Callable[[], Messages]) -> Steps[None]:
+        """The steps of a write that comes after this turn's earlier ones. Call it with the lock."""
+        earlier, done = self._writing, Future[None]()
+        done.set_running_or_notify_cancel()
+        self._writing = done
+
+        def write() -> Steps[None]:
+            try:
+                yield from _finished(earlier)
+                if not self._cleared:
+                    yield from self._write(*messages())
+            finally:
+                done.set_result(None)
+
+        return write()
+
+    def _write(self, added: list[BaseMessage], reply: list[BaseMessage]) -> Steps[None]:
+        earlier = self._saved
+        if earlier:
+            added = added[leading_system(added) :]
+            if last_question(added) != 0:  # Only a whole turn can be removed, so its input stays.
+                added, earlier = [], []
+        saved = yield from self._conversation.save(
+            [*added, *reply],
+            self._count,
+            epoch=self._epoch,
+            replace_from=self._replace_from,
+            times=[self._asked_at] * len(added),
+        )
+        self._saved, self._replace_from = [*added, *reply], None
+        if saved and earlier:
+            try:
+                self._conversation.remove_turn(earlier, self._position)
+            except Exception:
+                logger.exception("The turn is stored, but its interrupted copy is still there.")
+
+    def _has_stopped(self) -> Steps[bool]:
+        if self._stopped or (self.reader and self.reader.cancelling()):
+            return True
+        if (since := self.waiting_since) is None:
+            return False
+        yield from bridge.sleep(max(since + _READER_SECONDS - time.monotonic(), 0))
+        return self.waiting_since == since
+
+
+def save_stopped_turns(conversation: Conversation) -> Steps[None]:
+    """Save the conversation's streams that are no longer read, ahead of what is about to come."""
+    for turn in _open.get(conversation.name, [])[:]:
+        if (yield from turn._has_stopped()):
+            try:
+                yield from turn._save_so_far()
+            except Exception:
+                logger.exception("A stream that was stopped could not be saved.")
+        yield from _finished(turn._writing)
+
+
+def drop_open_turns(conversation: Conversation) -> Steps[None]:
+    """Keep the conversation's turns in flight from being saved, as it is about to be cleared."""
+    for turn in _open.get(conversation.name, [])[:]:
+        turn._cleared = True
+        turn.close()
+        yield from _finished(turn._writing)
+
+
+def _finished(write: Future[None] | None) -> Steps[None]:
+    if write and not write.done():
+        with suppress(TimeoutError):
+            yield from bridge.wait(write, _WRITE_SECONDS)

@@ -1,0 +1,52 @@
+"""A run in LangChain's traces, around a block of code.
+
+LangChain's own helpers for this are private, and those for streams merge every chunk again.
+"""
+
+from typing import Any, Self
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import (
+    get_async_callback_manager_for_config,
+    get_callback_manager_for_config,
+)
+
+
+class Trace:
+    """Reports a `with` or `async with` block as a run.
+
+    Args:
+        name: The run's name, unless the config has a `run_name`.
+        input: The run's input.
+        config: A whole config. It becomes the config for the runs inside this one.
+
+    Attributes:
+        output: What the run ends with. The block sets it.
+    """
+
+    def __init__(self, name: str, input: Any, config: RunnableConfig) -> None:
+        self.config, self._input = config, input
+        self.output: Any = None
+        self._name, self._id = config.pop("run_name", "") or name, config.pop("run_id", None)
+
+    def __enter__(self) -> Self:
+        manager = get_callback_manager_for_config(self.config)
+        self._run: Any = manager.on_chain_start(None, self._input, self._id, name=self._name)
+        self.config["callbacks"] = self._run.get_child()
+        return self
+
+    async def __aenter__(self) -> Self:
+        manager = get_async_callback_manager_for_config(self.config)
+        self._run = await manager.on_chain_start(None, self._input, self._id, name=self._name)
+        self.config["callbacks"] = self._run.get_child()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._end(error)
+
+    def _end(self, error: BaseException | None) -> Any:
+        run = self._run
+        return run.on_chain_end(self.output) if error is None else run.on_chain_error(error)
