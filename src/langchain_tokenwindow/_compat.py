@@ -5,7 +5,7 @@ missing or no longer answers as it did, and the caller falls back to an estimate
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -80,12 +80,6 @@ def response_format(schema: Any, *, strict: bool | None = None) -> dict[str, Any
 def pydantic_response_format(schema: type) -> dict[str, Any]:
     """The `response_format` that OpenAI's own client sends for a Pydantic class."""
     return dict(_call("openai.lib._parsing", "type_to_response_format_param", dict, schema))
-
-
-def supports_provider_strategy(model: Any, tools: Sequence[Any]) -> bool:
-    """Whether `create_agent` asks this model for structured output natively, not by a tool."""
-    module = "langchain.agents.factory"
-    return bool(_call(module, "_supports_provider_strategy", bool, model, tools=tools))
 
 
 def catalogue_profile(model: Any) -> Mapping[str, Any] | None:

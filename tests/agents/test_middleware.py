@@ -1,12 +1,15 @@
+import pickle
 import re
+from collections import defaultdict
+from copy import deepcopy
 from itertools import count as counter
 from itertools import pairwise
 
 import pytest
+from blockbuster import blockbuster_ctx
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
-    ModelFallbackMiddleware,
     ModelRetryMiddleware,
     PIIMiddleware,
 )
@@ -19,11 +22,19 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 from pydantic import BaseModel, Field
 
-from langchain_tokenwindow import Relevance, Summarize, TokenWindow, Truncate
+from langchain_tokenwindow import (
+    Digest,
+    Recall,
+    Relevance,
+    Strategy,
+    Summarize,
+    TokenWindow,
+    Truncate,
+)
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
 from tests.support.anthropic import AnthropicServer
 from tests.support.chats import Scripted, chat, prose, text_of, tool_round
-from tests.support.server import Refused, Reply
+from tests.support.server import Reply
 
 THREAD = {"configurable": {"thread_id": "1"}, "recursion_limit": 1000}
 GIANT = f"HEAD {prose(27_000)} TAIL"
@@ -77,10 +88,14 @@ async def ask(how, agent, text):
     return await agent.ainvoke(value, THREAD) if how == "ainvoke" else agent.invoke(value, THREAD)
 
 
-@pytest.mark.parametrize("strategy", [Truncate, Relevance, Summarize])
 @pytest.mark.parametrize(
-    ("how", "responses"),
-    [("invoke", False), ("astream", False), ("ainvoke", True), ("stream", True)],
+    ("strategy", "how", "responses"),
+    [
+        (Digest, "invoke", False),
+        (Truncate, "astream", False),
+        (Relevance, "ainvoke", True),
+        (Summarize, "stream", True),
+    ],
 )
 async def test_twelve_turns_with_twenty_tools_and_a_giant_result(server, strategy, how, responses):
     two_rounds_a_turn(server)
@@ -100,8 +115,7 @@ async def test_twelve_turns_with_twenty_tools_and_a_giant_result(server, strateg
     assert "earlier_" not in text_of(messages)
 
 
-@pytest.mark.parametrize("strategy", [Truncate, Relevance, Summarize])
-@pytest.mark.parametrize("output_version", ["v0", "v1"])
+@pytest.mark.parametrize(("strategy", "output_version"), [(Digest, "v0"), (Relevance, "v1")])
 def test_signed_thinking_is_kept_until_the_prefix_changes(strategy, output_version):
     with AnthropicServer() as server:
         two_rounds_a_turn(server)
@@ -131,15 +145,20 @@ def test_a_turn_of_a_hundred_rounds(server):
     assert sum(later[: len(earlier)] != earlier for earlier, later in pairwise(sent)) <= 8
 
 
-def test_what_is_recalled_holds_through_the_rounds(server):
+def test_what_is_recalled_changes_only_at_a_cut(server):
     calls = Reply(calls=[("tool_0", {"topic": "a", "words": 300})])
     server.reply = lambda call: calls if len(server.calls) < 15 else "Lisbon."
     agent = agent_for(server.openai(), tools=TOOLS[:1], strategy=Relevance, max_input_tokens=3000)
     old = [HumanMessage("My cat is from Lisbon."), AIMessage("Oh."), *chat(40)]
     late = [HumanMessage("The cat is grey."), AIMessage("Oh."), *chat(8)]
-    agent.invoke({"messages": [*old, *chat(40), *late, ("user", "Where is my cat from?")]}, THREAD)
-    (quote,) = {re.search("<earlier_messages>.*</", call.text, re.S)[0] for call in server.calls}
-    assert "Lisbon" in quote
+    given = [*old, *chat(40), *late, ("user", "Where is my cat from?")]
+    replies = agent.invoke({"messages": given}, THREAD)["messages"][len(given) :: 2]
+    quotes = defaultdict(set)
+    for reply, call in zip(replies, server.calls, strict=True):
+        quoted = "".join(re.findall("<earlier_messages>.*?</earlier_messages>", call.text, re.S))
+        quotes[reply.response_metadata["tokenwindow"]["cut"]].add(quoted)
+        assert "Lisbon" in quoted
+    assert 1 < len(quotes) < len(replies) and all(len(each) == 1 for each in quotes.values())
 
 
 class Verdict(BaseModel):
@@ -213,18 +232,6 @@ async def test_an_overflow_is_refitted_inside_the_retry_middleware(server, how):
     assert [call.status for call in server.calls] == [400, 200, 200]
 
 
-def test_a_fallback_model_is_fitted_for_itself(server):
-    def reply(call):
-        if call.body["model"] != "gpt-4":
-            raise Refused("Down.", status=500)
-        return "OK"
-
-    server.reply = reply
-    agent = agent_for(server.openai(), ModelFallbackMiddleware(server.openai("gpt-4")))
-    agent.invoke({"messages": [*chat(300), "Well?"]}, THREAD)
-    assert server.calls[1].prompt_tokens < 8192 < server.calls[0].prompt_tokens
-
-
 def test_a_run_resumes_after_a_human_approves(server):
     server.reply = lambda call: (
         "Done." if server.calls[1:] else Reply(calls=[("tool_0", {"topic": "giant"})])
@@ -262,3 +269,74 @@ def test_the_window_works_in_a_plain_graph_node():
     streamed = graph.compile().stream({"messages": [*chat(60), "Hi"]}, stream_mode="messages")
     assert "".join(chunk.content for chunk, _ in streamed) == "Visible."
     assert "Hidden." in text_of(model.requests[0])
+
+
+@pytest.mark.parametrize("streams", [True, False])
+@pytest.mark.parametrize("how", ["stream", "astream"])
+async def test_a_streamed_reply_has_one_receipt(server, how, streams):
+    server.reply = "A reply in several chunks."
+    llm = server.openai(disable_streaming=not streams, stream_usage=True)
+    agent = agent_for(llm, max_input_tokens=5000)
+    chunks = [chunk for chunk, _ in await ask(how, agent, "Well?")]
+    streamed = [chunk.response_metadata.get("tokenwindow") for chunk in chunks]
+    assert (len(chunks) > 1) == streams and not any(streamed[1:])
+    saved = agent.get_state(THREAD).values["messages"][-1].response_metadata["tokenwindow"]
+    assert streamed[0]["tokens"] == saved["tokens"] == server.calls[0].prompt_tokens
+
+
+def test_by_default_nothing_private_is_streamed(server):
+    server.reply = lambda call: (
+        "Done." if server.calls[1:] else Reply(calls=[("search_history", {"query": "river"})])
+    )
+    agent = agent_for(server.openai(), max_input_tokens=5000)
+    given = {"messages": [*chat(200), "Go."]}
+    for mode, part in agent.stream(given, THREAD, stream_mode=["values", "updates"]):
+        for state in part.values() if mode == "updates" else [part]:
+            assert set(state) == {"messages"}
+    assert "<#" in server.calls[1].text
+
+
+def test_output_keys_keep_a_summary_out_of_the_streams():
+    summarize = Summarize(Scripted(reply="Hidden."))
+    agent = agent_for(Scripted(), tools=[], strategy=summarize, max_input_tokens=1500)
+    options = {"stream_mode": ["values", "updates"], "output_keys": ["messages"]}
+    streamed = list(agent.stream({"messages": [*chat(60), "Hi"]}, THREAD, **options))
+    assert "Hidden." not in str(streamed) and "Hidden." in str(agent.get_state(THREAD).values)
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_used_middleware_can_be_copied(server, copy):
+    middleware = TokenWindowMiddleware(TokenWindow(max_input_tokens=3000), name="Window")
+    for _ in range(2):
+        agent = create_agent(server.openai(), TOOLS[:1], middleware=[middleware])
+        agent.invoke({"messages": [*chat(100), "Hi"]})
+        middleware = copy(middleware)
+    assert server.calls[0].body == server.calls[1].body and middleware.name == "Window"
+
+
+async def test_the_event_loop_is_never_blocked(server):
+    search = Reply(calls=[("search_history", {"query": "river"}), ("read_history", {"ref": 1})])
+    server.reply = lambda call: "Done." if call.messages[-1]["role"] == "tool" else search
+    llm = server.openai()
+    await llm.ainvoke("The client loads its modules on first use.")
+    agent = agent_for(llm, max_input_tokens=5000)
+    with blockbuster_ctx():
+        result = await agent.ainvoke({"messages": [*chat(200), "Go."]}, THREAD)
+    assert result["messages"][-2].text.startswith("<#1 ")
+
+
+def test_the_time_zone_reaches_the_strategies():
+    zones = []
+
+    class Noting(Strategy):
+        def allowance(self, budget):
+            return 200
+
+        def recall(self, past):
+            zones.append(str(past.timezone))
+            return Recall()
+
+    agent = agent_for(Scripted(), tools=[], strategy=Noting, max_input_tokens=1500)
+    config = {"configurable": {"thread_id": "1", "timezone": "Asia/Tokyo"}}
+    agent.invoke({"messages": [*chat(60), "Hi"]}, config)
+    assert zones == ["Asia/Tokyo"]

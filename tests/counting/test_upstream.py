@@ -4,7 +4,6 @@ import ast
 from pathlib import Path
 
 import pytest
-from langchain.agents import factory
 from langchain.chat_models import init_chat_model
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai.chat_models import base
@@ -60,14 +59,7 @@ def test_a_count_stays_close_and_is_not_exact(monkeypatch, name, settings, chang
     assert total == pytest.approx(right, rel=0.05)
 
 
-@BREAKS
-def test_an_agents_helper_gives_an_error_that_names_it(monkeypatch, changed):
-    break_helper(monkeypatch, factory, "_supports_provider_strategy", changed)
-    with pytest.raises(_compat.UpstreamError, match="_supports_provider_strategy"):
-        _compat.supports_provider_strategy("gpt-4o", [])
-
-
-def test_so_does_a_configurable_models(monkeypatch):
+def test_a_configurable_models_helper_gives_an_error_that_names_it(monkeypatch):
     model = init_chat_model("openai:gpt-4o", configurable_fields="any", api_key="dummy")
     monkeypatch.delattr(type(model), "_model")
     with pytest.raises(_compat.UpstreamError, match="_model"):

@@ -1,0 +1,168 @@
+"""What `search_history` and `read_history` answer."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ToolMessage
+
+from langchain_tokenwindow.transcript.entries import Transcript, kind_of
+from langchain_tokenwindow.transcript.messages import plain_text
+from langchain_tokenwindow.transcript.quoting import escape, speaker_tag
+from langchain_tokenwindow.window.receipt import number
+from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.token_window import TokenWindow
+
+NAMES = SEARCH, READ = "search_history", "read_history"
+
+# An answer's share of the room for messages, and its tokens at most. It stays in later requests,
+# so it is kept well short of what would force a cut.
+_SEARCH_SHARE, _MOST_FOR_A_SEARCH = 1 / 8, 1500
+_PAGE_SHARE, _MOST_FOR_A_PAGE = 1 / 5, 8000
+_FEWEST_TOKENS = 120
+_UNKNOWN_BUDGET = 8000
+_PASSAGES, _PASSAGE_TOKENS = 6, 100  # The most passages, and the fewest tokens for each.
+_CALL_CHARACTERS = 100
+_MOST_CHARACTERS_A_TOKEN = 8
+_NUMBER = re.compile(r"\s*#?\s*(-?\d{1,12})(?:\.0*)?\s*")
+_NOT_SEARCHED = re.compile(rf"^\[called (?:{SEARCH}|{READ}) .*|\\[\\nrt]", re.M)
+
+
+class History:
+    """A conversation as it was when the model called a history tool.
+
+    Args:
+        transcript: The messages that the model's request was fitted from.
+        receipt: The receipt of the reply that made the call. It says what was in view, and what
+            the budget was. Without it, all messages are searched.
+        window: Counts tokens.
+    """
+
+    def __init__(
+        self, transcript: Transcript, receipt: Mapping[str, Any], window: TokenWindow
+    ) -> None:
+        self._transcript, self._receipt = transcript, receipt
+        self._count = window.counter.count_text
+        parts = receipt["parts"] if isinstance(receipt.get("parts"), Mapping) else {}
+        fixed = number(parts.get("system prompt")) + number(parts.get("tools and schema"))
+        budget = number(receipt.get("budget")) or window.options.max_input_tokens
+        self._room = (budget or _UNKNOWN_BUDGET) - fixed
+
+    def answer(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """The result of a call to one of the tools. Bad arguments get advice, not an error."""
+        if name == SEARCH:
+            return self._search(arguments.get("query"))
+        return self._read(arguments.get("ref"), arguments.get("offset") or 0)
+
+    def _search(self, query: object) -> str:
+        from langchain_tokenwindow.adapters.agents.search import Search  # It loads NumPy.
+
+        if isinstance(query, list):
+            query = " ".join(map(str, query))
+        if not isinstance(query, str | int | float) or not str(query).strip():
+            return f'Give words to look for, as in {SEARCH}(query="deploy key").'
+        search = Search(self._transcript, searchable_text, str(query))
+        hidden = self._hidden()
+        limit = self._limit(_SEARCH_SHARE, _MOST_FOR_A_SEARCH)
+        wanted = max(1, min(_PASSAGES, limit // _PASSAGE_TOKENS))
+        closing = f"For more of a message, use {READ}(ref, offset)."
+        left, passages = limit - self._count(closing), []
+        for served, hit in enumerate(hits := search.best(hidden, wanted)):
+            share = left // (len(hits) - served)
+            share -= self._count(self._heading(hit.position, hit.span.start))
+            offset, text = search.passage(hit, share, lambda text: self._count(escape(text)))
+            if text:
+                passages.append(f"{self._heading(hit.position, offset)}{escape(text)}\n")
+                left -= self._count(passages[-1])
+        if passages:
+            return "".join([*passages, closing])
+        if shown := search.best(lambda position: not hidden(position), 1):
+            return f"Nothing left out matches, but #{shown[0].position} does, and it is in view."
+        return "Nothing matches. The search is by words: try others that the text would use."
+
+    def _read(self, ref: object, offset: object) -> str:
+        position, start, last = _as_number(ref), _as_number(offset), len(self._transcript) - 1
+        if position is None or not 0 <= position <= last:
+            return f"ref must be a message's number, from 0 to {last}. {SEARCH} can find it."
+        text = plain_text(self._transcript[position])
+        if start is None or start >= max(len(text), 1):
+            return f"offset must be a number below {len(text)}, the characters in #{position}."
+        start = max(start + len(text), 0) if start < 0 else start
+
+        def page(stop: int) -> str:
+            closing = self._closing(position, stop, len(text))
+            return f"{self._heading(position, start)}{escape(text[start:stop])}\n{closing}"
+
+        limit = self._limit(_PAGE_SHARE, _MOST_FOR_A_PAGE)
+        length = min(len(text) - start, limit * _MOST_CHARACTERS_A_TOKEN)
+        while (tokens := self._count(page(start + length))) > limit and length > 1:
+            length = max(1, int(length * limit / tokens * 0.97))
+        stop = start + length
+        if stop < len(text):  # End with a line, or else a word, so that a name is not cut in two.
+            ends = (text.rfind(space, stop - length // 4, stop) + 1 for space in "\n ")
+            stop = next(filter(None, ends), stop)
+        return page(stop)
+
+    def _limit(self, share: float, most: int) -> int:
+        return max(_FEWEST_TOKENS, min(int(self._room * share), most))
+
+    def _hidden(self) -> Callable[[int], bool]:
+        """Says whether the message at a position was out of view, wholly or in part."""
+        shortened = self._receipt.get("shortened")
+        if not isinstance(shortened, list):
+            return lambda position: True
+        cut, partly = number(self._receipt.get("cut")), set(map(number, shortened))
+        asked = next(self._transcript.find("u", range(len(self._transcript)), backwards=True), -1)
+        return lambda position: position != asked and (position < cut or position in partly)
+
+    def _heading(self, position: int, offset: int) -> str:
+        """Where a passage is from and who wrote it. A tool's result shows its call's arguments."""
+        message, called = self._transcript[position], ""
+        if isinstance(message, ToolMessage):
+            caller = next(self._transcript.find("cC", range(position), backwards=True), position)
+            for call in getattr(self._transcript[caller], "tool_calls", ()):
+                if call["id"] == message.tool_call_id:
+                    called = f"<for {escape(str(call['args'])[:_CALL_CHARACTERS])}>"
+        return f"<#{position} offset={offset}>{speaker_tag(message)}{called}\n"
+
+    def _closing(self, position: int, stop: int, length: int) -> str:
+        if stop < length:
+            return f"<{length - stop} more characters: {READ}(ref={position}, offset={stop})>"
+        after = range(position + 1, len(self._transcript))
+        if after and kind_of(self._transcript[position]) in "cC":
+            last = next(self._transcript.find("uacsAC", after), after.stop) - 1
+            results = f"#{after.start}" + (f" to #{last}" if last > after.start else "")
+            return f"<end of #{position}; results: {results}>"
+        return f"<end of #{position}>"
+
+
+def searchable_text(message: BaseMessage) -> str:
+    """A message's text as `read_history` gives it, with the history tools' own work blanked out."""
+    if isinstance(message, ToolMessage) and message.name in NAMES:
+        return ""
+    text = plain_text(message)
+    if not getattr(message, "tool_calls", None):
+        return text
+    # Blanks keep the offsets true. A line break in JSON would join the word after it as "nword".
+    return _NOT_SEARCHED.sub(lambda match: " " * len(match[0]), text)
+
+
+def calling_reply(messages: Sequence[BaseMessage], call_id: str | None) -> int | None:
+    """The index of the newest reply that has this tool call."""
+    for at in reversed(range(len(messages))):
+        if any(call["id"] == call_id for call in getattr(messages[at], "tool_calls", ())):
+            return at
+    return None
+
+
+def shortened_positions(request: Request, cut: int, sent: Sequence[BaseMessage]) -> list[int]:
+    """The positions from the cut on of the messages whose text was not sent whole."""
+    kept = list(enumerate(request.transcript[cut:], cut))
+    given, unchanged = {id(message) for _, message in kept}, set(map(id, sent))
+    copies = "\n".join(plain_text(message) for message in sent if id(message) not in given)
+    return [at for at, m in kept if id(m) not in unchanged and plain_text(m) not in copies]
+
+
+def _as_number(value: object) -> int | None:
+    match = _NUMBER.fullmatch(str(value))
+    return int(match[1]) if match else None

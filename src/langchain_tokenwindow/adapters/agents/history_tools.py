@@ -1,0 +1,116 @@
+"""`search_history` and `read_history` as LangChain tools."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.prebuilt import ToolRuntime
+
+from langchain_tokenwindow.adapters.agents.history import READ, SEARCH, History, calling_reply
+from langchain_tokenwindow.adapters.agents.model import ANSWERS, AgentStep, agent_model
+from langchain_tokenwindow.models.chains import Step
+from langchain_tokenwindow.transcript.messages import RECEIPT, as_messages, receipt_of
+from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.token_window import TokenWindow
+
+# These are JSON schemas, which LangChain does not enforce, so that `History` can accept a near
+# miss such as "#12", and can say what to do about the rest.
+_SEARCH = {
+    "description": (
+        "Search the parts of this conversation that are no longer shown: earlier messages, tool "
+        "calls and results, and the omitted middle of long results. Use it before repeating work."
+    ),
+    "type": "object",
+    "properties": {"query": {"type": "string", "description": "Words or names in the text."}},
+    "required": ["query"],
+}
+_READ = {
+    "description": "Read an earlier message of this conversation, a page at a time.",
+    "type": "object",
+    "properties": {
+        "ref": {"type": "integer", "description": "The message's number: 12 for #12."},
+        "offset": {"type": "integer", "description": "The character to start at. Default 0."},
+    },
+    "required": ["ref"],
+}
+_CHANGED = "This call was changed after it was made, and cannot be answered. Make it again: {}"
+
+
+class HistoryTools:
+    """Gives a plain LangGraph graph `search_history` and `read_history`.
+
+    `TokenWindowMiddleware` does this by itself.
+
+    Args:
+        window: How to fit. By default, to the model's own limits, with a `Digest`.
+        messages: Gives the conversation, from the graph's state; by default its `messages`. If the
+            node redacts or filters them before it calls the model, pass the function that does so.
+
+    Raises:
+        TypeError: If `window` is not a `TokenWindow`.
+
+    Example:
+        history = HistoryTools(window)
+        model = history.bind_tools(llm, tools)
+        graph.add_node("tools", ToolNode([*tools, *history.tools]))
+    """
+
+    def __init__(
+        self, window: TokenWindow | None = None, *, messages: Callable[[Any], Any] | None = None
+    ) -> None:
+        if window is not None and not isinstance(window, TokenWindow):
+            raise TypeError(f"window must be a TokenWindow, not {type(window).__name__}.")
+        self.window: TokenWindow = window or TokenWindow()
+        self._messages = messages or _messages_of
+
+    @property
+    def tools(self) -> list[BaseTool]:
+        """The two tools, for the graph's `ToolNode`."""
+        return [_tool(SEARCH, _SEARCH, self._search), _tool(READ, _READ, self._read)]
+
+    def bind_tools(self, model: Step, tools: Sequence[Any], **options: Any) -> Step:
+        """Like `window.wrap(model.bind_tools(tools))`, with the history tools added when due.
+
+        Args:
+            model: A chat model, with any fallbacks.
+            tools: The graph's own tools.
+            **options: The other keywords of the model's `bind_tools`.
+
+        Returns:
+            A runnable for the graph's node to `invoke` or `ainvoke`. Once it has left something
+            out, it offers the history tools, and its markers name them.
+        """
+        step = AgentStep(window=self.window, history=self)
+        return agent_model(model, step, list(tools), options, may_offer=bool(tools))
+
+    def _search(self, /, runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        return self._answer(SEARCH, arguments, runtime)
+
+    def _read(self, /, runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        return self._answer(READ, arguments, runtime)
+
+    def _answer(self, name: str, arguments: dict[str, Any], runtime: ToolRuntime[Any, Any]) -> str:
+        state = runtime.state
+        private = state.get(RECEIPT) if isinstance(state, Mapping) else None
+        if answers := (private or {}).get(ANSWERS):
+            # The model was sent other messages than the state has, so those must not be read.
+            found = (text for *call, text in answers if call == [name, arguments])
+            return next(found, _CHANGED.format(arguments))
+        messages = as_messages(self._messages(state))
+        at = calling_reply(messages, runtime.tool_call_id)
+        receipt = {} if at is None else receipt_of(messages[at])
+        return History(Request.of(messages[:at]).transcript, receipt, self.window).answer(
+            name, arguments
+        )
+
+
+def _tool(name: str, schema: dict[str, Any], function: Callable[..., str]) -> BaseTool:
+    return StructuredTool(
+        name=name, description=schema["description"], args_schema=schema, func=function
+    )
+
+
+def _messages_of(state: Any) -> Any:
+    if isinstance(state, list):
+        return state
+    return state["messages"] if isinstance(state, Mapping) else state.messages
