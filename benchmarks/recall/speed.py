@@ -14,6 +14,8 @@ from benchmarks.recall.sets import chats, show
 from langchain_tokenwindow.stores.opening import DatabaseStore
 from langchain_tokenwindow.stores.sqlite import SQLiteBackend
 
+START = 1_600_000_000
+
 
 def sqlite(path):
     """A store as a new process would have it. `open_store` would give the same one each time."""
@@ -21,9 +23,12 @@ def sqlite(path):
 
 
 def history(name, size):
-    """A set's chats, repeated and numbered so that no two messages are alike."""
+    """A set's chats, repeated and numbered so that no two are alike, in sessions of 20."""
     source = enumerate(cycle(message for chat in chats(name) for message in chat.messages))
-    numbered = (m.model_copy(update={"content": f"{m.text} #{n}"}) for n, m in source)
+    numbered = (
+        type(m)(f"{m.text} #{n}", response_metadata={"created_at": START + n // 20 * 3600})
+        for n, m in source
+    )
     return list(islice(numbered, size))
 
 

@@ -93,6 +93,11 @@ def test_no_question_makes_the_parser_fail(words, gap):
     assert all(first <= last for first, last in named_periods(gap.join(words), TODAY))
 
 
+@pytest.mark.parametrize("today", [date.min, date.max])
+def test_a_question_from_either_end_of_time_does_not_fail(today):
+    assert len(named_periods("Last week, this week, in May or 上周二?", today)) < 20
+
+
 def test_the_parser_is_not_loaded_for_a_question_without_a_date():
     code = (
         "import sys; from datetime import date;"

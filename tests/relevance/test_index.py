@@ -147,7 +147,7 @@ def test_a_huge_result_is_not_searched_through_on_every_turn():
     assert sum(len(call.args[0]) for call in searched.call_args_list) < 10_000
 
 
-@pytest.mark.parametrize("session_id", ["long"])
+@pytest.mark.parametrize("session_id", ["long", "new"])
 def test_clear_leaves_nothing_in_any_cache(tmp_path, session_id):
     def held():
         gc.collect()

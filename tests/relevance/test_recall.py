@@ -50,7 +50,7 @@ def test_a_stated_preference_is_recalled_with_no_word_in_common(stated):
 
 def test_the_share_of_a_large_budget_is_bounded():
     assert [Relevance().allowance(n) for n in (2048, 16_000, 128_000, 10**6)] == [
-        1792,
+        1843,
         3750,
         4096,
         4096,

@@ -135,9 +135,10 @@ class TextIndex:
 
     def find(self, names: Sequence[str], most: int | None = None) -> Hits:
         """Where some terms are. One that is in more than `most` texts may be left out."""
-        wanted, most = hashes(names), most or len(self)
-        # A common term is left out of every part or of none, so that its frequency is true.
-        common = np.sum([part.least_frequencies(wanted) for part in self.parts], axis=0) > most
+        wanted, common = hashes(names), np.zeros(len(names), np.bool_)
+        if most is not None and most < len(self):
+            # A common term is left out of every part or of none, so that its frequency is true.
+            common = np.sum([part.least_frequencies(wanted) for part in self.parts], axis=0) > most
         found = [part.find(wanted, skip=common) for part in self.parts]
         return Hits(*map(np.concatenate, zip(*found, strict=True)))
 

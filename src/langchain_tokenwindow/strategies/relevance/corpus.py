@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from langchain_tokenwindow.strategies.base import Past, Quote
+from langchain_tokenwindow.transcript.messages import plain_text
 
 from .bm25 import Flags, TextIndex
 from .index import MessageIndex
@@ -63,6 +64,13 @@ class Corpus:
         """The text of a row's message."""
         return entry.text if (entry := self.entry(row)) else ""
 
+    def is_in_view(self, row: int) -> bool:
+        """Whether a row is another conversation's copy of a recent message, as a fork has."""
+        if row >= self.starts[-1] or not (entry := self.entry(row)):
+            return False
+        position = self._recent.get(entry.text)
+        return position is not None and self._past.time(position) == entry.time
+
     def best_chunk(self, row: int, weights: Mapping[str, float]) -> range:
         """Where in a row's text to look for a passage. A huge text is indexed once for this."""
         text = self.text(row)
@@ -92,6 +100,12 @@ class Corpus:
         """A row's place in `sources`, and its position there."""
         source = bisect_right(self.starts, row) - 1
         return source, row - self.starts[source]
+
+    @cached_property
+    def _recent(self) -> dict[str, int]:
+        """The position of each recent message, by its text."""
+        texts = map(plain_text, self._past.recent)
+        return {text: at for at, text in enumerate(texts, len(self._past.evicted))}
 
     @cached_property
     def _names(self) -> list[str]:

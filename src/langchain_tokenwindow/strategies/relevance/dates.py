@@ -8,6 +8,7 @@ import calendar
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta, tzinfo
 from itertools import islice
 from typing import NamedTuple
@@ -90,7 +91,11 @@ class Period(NamedTuple):
 
 def named_periods(question: str, today: date) -> list[Period]:
     """The periods that a question names, such as "last Tuesday", "in May" or "3 weeks ago"."""
-    return [period for found in _phrases(question) for period in _read(*found, today)]
+    periods: list[Period] = []
+    for phrase, language in _phrases(question):
+        with suppress(OverflowError, ValueError):  # A client may date its question in the year 1.
+            periods += _read(phrase, language, today)
+    return periods
 
 
 def counting_phrases(question: str) -> list[str]:

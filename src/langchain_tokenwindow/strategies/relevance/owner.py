@@ -99,15 +99,16 @@ class Owner:
         self._kept: _Kept = self._cache.setdefault(self._key, _Kept(), 1024)
         known, self.memo, self.vectors = self._kept.state
 
-        same, changed = _compare(known.listings, store.conversations(owner=owner), session_id)
+        listed = [found for found in store.conversations(owner=owner) if found.owner == owner]
+        same, changed = _compare(known.listings, listed, session_id)
         if changed or same != known.listings:
-            known = known.updated(same, [Stored(store, listing, owner) for listing in changed])
+            known = known.updated(same, [Stored(store, listing) for listing in changed])
             vectors = self.vectors.copy().items()
             self.memo, self.vectors = {}, {key: kept for key, kept in vectors if key[0] in same}
             self._kept.state = _State(known, self.memo, self.vectors)
         others = known.without(session_id)
         self.index = others.index
-        self.sources = [Stored(store, listing, owner) for listing in others.listings.values()]
+        self.sources = [Stored(store, listing) for listing in others.listings.values()]
 
     def report_size(self) -> None:
         """Tell the store's cache how much is kept now."""

@@ -76,6 +76,8 @@ class Packer:
                 self._take(row, entry, passage, self._room)
 
     def _take(self, row: int, entry: Entry, passage: str | None, room: int) -> bool:
+        if self._corpus.is_in_view(row):
+            return True
         tokens = self._past.quote_tokens(entry.message, passage or entry.text)
         headings = self._new_headings(row, entry)
         if (left := room - tokens - sum(headings.values())) >= 0:

@@ -98,7 +98,7 @@ class Postings:
         term = np.repeat(np.arange(len(sizes)), sizes)
         found = self.packed[np.arange(len(term)) + (starts - sizes.cumsum() + sizes)[term]]
         row = self.rows[_row(found)]
-        kept = row >= 0
+        kept = row >= 0 if (row < 0).any() else slice(None)
         return Hits(term[kept], row[kept], (found[kept] & _COUNT_MASK).astype(np.float32))
 
     def to_bytes(self) -> bytes:

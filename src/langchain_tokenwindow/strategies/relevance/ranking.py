@@ -160,7 +160,8 @@ def _nearby(match: Match) -> Floats:
         present = np.zeros_like(scores)
         present[match.hits.row[match.hits.term == term]] = 1
         density = np.convolve(present, _NEARBY)[reach:-reach]
-        scores += weight * density / (density + 0.5)
+        density /= density + 0.5
+        scores += np.multiply(density, weight, out=density)
     return scores
 
 

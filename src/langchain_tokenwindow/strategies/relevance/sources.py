@@ -99,7 +99,6 @@ class Stored(Source):
 
     store: Store
     listing: Listing
-    owner: str
 
     @property
     def size(self) -> int:
@@ -111,8 +110,10 @@ class Stored(Source):
 
     def read(self, start: int, stop: int) -> list[Entry]:
         page = self.store.read(self.listing.session_id, start, stop)
-        # The owner is checked on the very snapshot that the text comes from.
-        if page.owner != self.owner or len(page.messages) < stop - start:
+        # This is checked on the very snapshot that the text comes from. A user's own store may
+        # leave the page's owner and the listing's epoch out.
+        same = page.owner in (self.listing.owner, None) and self.listing.epoch in (page.epoch, "")
+        if not same or len(page.messages) < stop - start:
             raise ChangedError
         return list(map(Entry, page.messages, page.times))
 

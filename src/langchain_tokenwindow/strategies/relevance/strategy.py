@@ -91,7 +91,7 @@ class Relevance(BuiltinStrategy):
     def allowance(self, budget: int) -> int:
         """The tokens to hold back for quotes, given the budget of the whole request."""
         # Quotes change every turn, so no prompt cache discounts them: the share falls quickly.
-        return min(budget * 7 // 8, self.max_tokens or min(3500 + budget // 64, 4096))
+        return min(budget * 9 // 10, self.max_tokens or min(3500 + budget // 64, 4096))
 
     def cut_tokens(self, budget: int) -> int:
         """Deep cuts pay for the quotes: each cut bills the kept turns in full once more."""
