@@ -3,8 +3,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langchain_core.runnables import RunnableLambda
 
-from langchain_tokenwindow import InMemoryStore, Relevance
+from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory
 from tests.relevance.helpers import FACT, QUESTION, Concepts, Database, Worker, buried, said
 from tests.support.chats import chat, prose
 
@@ -103,6 +104,18 @@ def test_a_forks_copy_of_what_is_in_view_is_not_quoted():
     worker.store.fork("gym", "copy", 2)
     sent = worker.ask(session_id="copy")
     assert (sent.count(FACT), sent.count("code is 12.")) == (1, 1)
+
+
+def test_what_a_chain_kept_from_the_model_does_not_reach_it_from_another_conversation():
+    def redact(messages):
+        return [m.model_copy(update={"content": m.text.replace("7391", "####")}) for m in messages]
+
+    worker = Worker(InMemoryStore())
+    redacting = RunnableWithMemory(RunnableLambda(redact) | worker.model, store=worker.store)
+    redacting.invoke(FACT, {"configurable": {"session_id": "gym", "owner": "ana"}})
+    assert worker.store.read("gym").messages[0].text == FACT
+    sent = worker.ask()
+    assert ("code is ####" in sent, "7391" in sent) == (True, False)
 
 
 def test_a_store_that_lists_everyone_still_crosses_no_owners():

@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage
 from langchain_tokenwindow.stores.base import Listing, Store
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.sent import as_sent
 
 
 class Entry(NamedTuple):
@@ -115,7 +116,7 @@ class Stored(Source):
         same = page.owner in (self.listing.owner, None) and self.listing.epoch in (page.epoch, "")
         if not same or len(page.messages) < stop - start:
             raise ChangedError
-        return list(map(Entry, page.messages, page.times))
+        return list(map(Entry, map(as_sent, page.messages), page.times))
 
     def get_notes(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.store.get_notes(self.listing.session_id, self.listing.epoch, keys)
