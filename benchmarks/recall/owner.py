@@ -55,15 +55,8 @@ def across_conversations(embeddings=None, others=lambda chat: []):
 
 
 def filler(times):
-    """Makes an owner that many times larger, with other chats' sessions that hold no evidence."""
-    everyone = chats("longmemeval")
-    evidence = {c.messages[at].text for c in everyone for q in c.questions for at in q.evidence}
-    pool = {
-        session[0].text: session
-        for chat in everyone
-        for session in sessions(chat)
-        if evidence.isdisjoint(message.text for message in session)
-    }
+    """Makes an owner that many times larger, with the sessions of other chats."""
+    pool = {found[0].text: found for chat in chats("longmemeval") for found in sessions(chat)}
 
     def others(chat):
         own = sessions(chat)
