@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from langchain_core.runnables import RunnableLambda
 
 from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory
-from tests.relevance.helpers import FACT, QUESTION, Concepts, Database, Worker, buried, said
+from tests.relevance.helpers import FACT, QUESTION, Concepts, Database, Worker, buried, said, window
 from tests.support.chats import chat, prose
 
 NOTED = ("ai", "Noted.")
@@ -111,7 +111,9 @@ def test_what_a_chain_kept_from_the_model_does_not_reach_it_from_another_convers
         return [m.model_copy(update={"content": m.text.replace("7391", "####")}) for m in messages]
 
     worker = Worker(InMemoryStore())
-    redacting = RunnableWithMemory(RunnableLambda(redact) | worker.model, store=worker.store)
+    redacting = RunnableWithMemory(
+        RunnableLambda(redact) | worker.model, window(), store=worker.store
+    )
     redacting.invoke(FACT, {"configurable": {"session_id": "gym", "owner": "ana"}})
     assert worker.store.read("gym").messages[0].text == FACT
     sent = worker.ask()
