@@ -1,4 +1,4 @@
-"""An agent that reads a log far bigger than its budget, and carries on.
+"""An agent that reads a log far bigger than its budget, and looks up what was cut.
 
 OPENAI_API_KEY=... python examples/agent.py
 """
@@ -8,7 +8,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langchain_tokenwindow import Relevance, Summarize, TokenUsageCallbackHandler, TokenWindow
+from langchain_tokenwindow import TokenUsageCallbackHandler, TokenWindow
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
 
 
@@ -16,15 +16,12 @@ from langchain_tokenwindow.middleware import TokenWindowMiddleware
 def read_log(service: str) -> str:
     """Read the whole of a service's log."""
     lines = [f"{service} request {number} served in {number % 90} ms" for number in range(4000)]
+    lines[2000] = f"{service} changed its settings: debug logging is on"
     return "\n".join([f"{service} 2.4.1 started", *lines, f"{service} crashed: disk full"])
 
 
 def main() -> None:
-    window = TokenWindow(
-        strategy=[Summarize, Relevance],
-        max_input_tokens=4000,
-        on_fit=lambda fit: print(f"\n{fit}"),
-    )
+    window = TokenWindow(max_input_tokens=4000, on_fit=lambda fit: print(f"\n{fit}"))
     agent = create_agent(
         ChatOpenAI(model="gpt-4o-mini"),
         [read_log],
@@ -34,7 +31,8 @@ def main() -> None:
     )
     usage = TokenUsageCallbackHandler()
     config = {"configurable": {"thread_id": "incident"}, "callbacks": [usage]}
-    for question in ("Why is billing down?", "And search?", "Which version of billing was it?"):
+    # The last answer is in the middle of a clipped log, where the model has to search for it.
+    for question in ("Why is billing down?", "And search?", "Did billing's settings change?"):
         state = agent.invoke({"messages": [("user", question)]}, config)
         print(f"\nyou> {question}\nbot> {state['messages'][-1].text}")
     print(f"\n{usage}")
