@@ -11,10 +11,8 @@ from pathlib import Path
 
 from langchain.agents.middleware import ModelRequest, ModelResponse, SummarizationMiddleware
 from langchain_community.chat_message_histories import SQLChatMessageHistory
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, trim_messages
 from langchain_core.messages.utils import count_tokens_approximately
-from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langchain_openai import ChatOpenAI
@@ -23,12 +21,13 @@ from llama_index.core.memory import Memory
 from tiktoken import encoding_for_model
 
 from benchmarks.speed.histories import history
+from benchmarks.speed.models import Instant
 from langchain_tokenwindow import (
+    Digest,
     RunnableWithMemory,
     Summarize,
     TokenCounter,
     TokenWindow,
-    Truncate,
 )
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
 
@@ -52,7 +51,7 @@ class Setting:
     def history(self):
         return history(self.kind, self.size)
 
-    def window(self, strategy=Truncate):
+    def window(self, strategy=Digest):
         strategy = Summarize(Instant()) if strategy is Summarize else strategy
         return TokenWindow(MODEL, strategy=strategy, max_input_tokens=self.budget)
 
@@ -67,20 +66,6 @@ class Setting:
         for turn in turns:
             yield [*messages, *turn[:-1]]
             messages += turn
-
-
-class Instant(BaseChatModel):
-    reply: str = "The user and the assistant talked about their plans for the week."
-
-    @property
-    def _llm_type(self):
-        return "instant"
-
-    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(self.reply))])
-
-    async def _agenerate(self, messages, stop=None, run_manager=None, **kwargs):
-        return self._generate(messages)
 
 
 def _run(runnable, asynchronous, *args):
@@ -100,7 +85,7 @@ def floor(setting):
     yield from _converse(PROMPT | model, model, history(setting.kind, 0)[1])
 
 
-def memory(setting, strategy=Truncate, asynchronous=False):
+def memory(setting, strategy=Digest, asynchronous=False):
     model, (messages, turns) = Instant(), setting.history()
     store = f"sqlite:///{setting.folder}/ours.db"
     chain = RunnableWithMemory(PROMPT | model, setting.window(strategy), store=store)
@@ -149,7 +134,7 @@ def llama_memory(setting):
         yield partial(loop.run_until_complete, converse(convert(turn[0]), convert(turn[-1])))
 
 
-def window(setting, strategy=Truncate, asynchronous=False):
+def window(setting, strategy=Digest, asynchronous=False):
     step = setting.window(strategy)
     for request in setting.requests():
         yield partial(_run, step, asynchronous, request)
@@ -169,7 +154,7 @@ def trim(setting, counter=exact):
 approximate_trim = partial(trim, counter=count_tokens_approximately)
 
 
-def middleware(setting, strategy=Truncate):
+def middleware(setting, strategy=Digest):
     ours, response = TokenWindowMiddleware(setting.window(strategy)), ModelResponse([AIMessage("")])
     for messages in setting.requests():
         request = ModelRequest(model=OPENAI, messages=messages, state={"messages": messages})
