@@ -89,24 +89,26 @@ class Bound(NamedTuple):
     has_fallbacks: bool = False
 
 
-def bound_model(chain: object) -> Bound | None:
-    """The first model that a chain calls under its own config, with what is bound to it."""
+def bound_model(chain: object, config: RunnableConfig | None = None) -> Bound | None:
+    """The first model that a chain calls under this config or its own, with what is bound to it."""
     if isinstance(chain, BaseLanguageModel):
         return Bound(chain)
     if isinstance(chain, RunnableBindingBase):
-        found = bound_model(chain.bound)
+        found = bound_model(chain.bound, config and merge_configs(chain.config, config))
         return found and found._replace(bindings=(*found.bindings, chain.kwargs))
     if isinstance(chain, RunnableWithFallbacks):
-        found = bound_model(chain.runnable)
+        found = bound_model(chain.runnable, config)
         return found and found._replace(has_fallbacks=True)
     if isinstance(chain, _ConfiguredModel):
-        return bound_model(chain.original)
+        return bound_model(chain.original, config)
     if isinstance(chain, DynamicRunnable):
-        return bound_model(chain.prepare()[0])
+        return bound_model(chain.prepare(config)[0], config)
     if isinstance(chain, RunnableSequence | RunnableParallel):
         inner = chain.steps if isinstance(chain, RunnableSequence) else chain.steps__.values()
-        return next(filter(None, map(bound_model, inner)), None)
-    return bound_model(_default_model(chain)) if _compat.is_configurable_model(chain) else None
+        return next(filter(None, (bound_model(step, config) for step in inner)), None)
+    if not _compat.is_configurable_model(chain):
+        return None
+    return bound_model(_compat.chosen_model(chain, config) if config else _default_model(chain))
 
 
 class UnchosenModel(BaseChatModel):

@@ -1,8 +1,8 @@
 """The contract that every store keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from types import EllipsisType
 from typing import Any, Self
@@ -139,6 +139,7 @@ class Store(ABC):
         *,
         epoch: str,
         replace_from: tuple[int, str] | None = None,
+        times: Sequence[datetime] = (),
     ) -> bool:
         """Append a turn, unless the conversation was cleared or erased since the turn began.
 
@@ -149,6 +150,8 @@ class Store(ABC):
             replace_from: A position, and the key of the messages before it. Everything from that
                 position on is removed in the same atomic step. Without it the turn goes at the
                 end, even if another worker has added or removed messages meanwhile.
+            times: The times of the first messages, such as when the question was asked. One that
+                has its own `created_at` keeps that.
 
         Returns:
             False if the epoch is over, in which case nothing was written.
@@ -298,9 +301,10 @@ class Store(ABC):
         *,
         epoch: str,
         replace_from: tuple[int, str] | None = None,
+        times: Sequence[datetime] = (),
     ) -> bool:
         """Append a turn, unless its epoch is over. The async twin of `save_turn`."""
-        save = partial(self.save_turn, epoch=epoch, replace_from=replace_from)
+        save = partial(self.save_turn, epoch=epoch, replace_from=replace_from, times=times)
         return await offload(save, session_id, messages)
 
     async def alocate(self, session_id: SessionId, at: int | str | UUID) -> int:

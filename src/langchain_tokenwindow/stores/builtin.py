@@ -1,7 +1,7 @@
 """The built-in store: it checks input, encodes messages and leaves the bytes to a backend."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class _Turn:
     session_id: str
     expected: Prefix
     remove: range | None
+    times: Iterator[datetime]
 
 
 class _EpochOverError(StoreError):
@@ -75,10 +76,11 @@ class BuiltInStore(Store):
 
     def append(self, session_id: SessionId, messages: Any) -> str:
         write = _new_write(session_id)
-        rows = [_row(message, write) for message in as_messages(messages)]
-        turn = _saving.get()
+        turn, given = _saving.get(), as_messages(messages)
         if turn and turn.store is self and turn.session_id == write.session_id:
+            rows = [_row(message, write, next(turn.times, None)) for message in given]
             return self._append_turn(write, rows, turn)
+        rows = [_row(message, write) for message in given]
         header = self._backend.write(write, rows, None, None) if rows else None
         return header.epoch if header else self._epoch(write.slot)
 
@@ -137,10 +139,11 @@ class BuiltInStore(Store):
         *,
         epoch: str,
         replace_from: tuple[int, str] | None = None,
+        times: Sequence[datetime] = (),
     ) -> bool:
         expected = _prefix(epoch or self.begin_turn(session_id), *(replace_from or (0, "")))
         remove = range(expected.length, FAR) if replace_from else None
-        outer = _saving.set(_Turn(self, session_key(session_id), expected, remove))
+        outer = _saving.set(_Turn(self, session_key(session_id), expected, remove, iter(times)))
         try:
             self.append(session_id, messages)
         except _EpochOverError:
@@ -301,8 +304,8 @@ def _new_write(session_id: SessionId) -> Write:
     return Write(session_key(session_id), token_hex(12), time.time())
 
 
-def _row(message: BaseMessage, write: Write) -> Row:
-    created = created_at(message) or datetime.fromtimestamp(write.now, UTC)
+def _row(message: BaseMessage, write: Write, time: datetime | None = None) -> Row:
+    created = created_at(message) or time or datetime.fromtimestamp(write.now, UTC)
     return Row(write.token, (created - _1970) // _MICROSECOND, encode(message))
 
 

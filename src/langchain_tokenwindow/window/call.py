@@ -100,19 +100,26 @@ class Call:
         The twins must call the model and nothing else, as their errors are taken for the model's.
         """
         messages = (yield from self.fit()).messages
-        try:
-            return (yield from bridge.call(blocking, awaitable, messages))
-        except Exception as error:
-            if (warning := self._learn(error)) is None:
-                raise
+        # A request can be wrong in several ways, and a provider reports one at a time. A failed
+        # turn leaves no receipt, so each way must get its own retry or the thread would stick.
+        retried: set[str] = set()
+        while True:
             try:
-                smaller = (yield from self.fit(warning)).messages
-            except ContextBudgetError as too_big:
-                raise too_big from error
-            if smaller == messages:
-                raise
-        logger.warning("%s", warning)
-        return (yield from bridge.call(blocking, awaitable, smaller))
+                return (yield from bridge.call(blocking, awaitable, messages))
+            except Exception as error:
+                overflow = read_overflow(error, messages)
+                cause = overflow.kind if overflow else "thinking"
+                if cause in retried or (warning := self._learn(error)) is None:
+                    raise
+                retried.add(cause)
+                try:
+                    smaller = (yield from self.fit(warning)).messages
+                except ContextBudgetError as too_big:
+                    raise too_big from error
+                if smaller == messages:
+                    raise
+            logger.warning("%s", warning)
+            messages = smaller
 
     def lesson(self, error: Exception) -> Learned | None:
         """What a model's error shows about its limits, or `None` if it is about something else."""
