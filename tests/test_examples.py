@@ -19,12 +19,22 @@ def run(name, *args, typed="", cwd=None, **env):
     return done.stdout
 
 
-def test_the_demo_forgets_only_under_truncation():
-    assert re.findall(r"Scripted model: (.*)", run("demo.py")) == [
-        "I no longer have that.",
-        "Your locker code is 4172.",
-        "Your locker code is 4172.",
+def test_the_demo_fits_a_screen_and_forgets_only_under_truncation(tmp_path):
+    printed = run("demo.py", cwd=tmp_path)
+    lost, code = "I no longer have that.", "The locker code is 4172."
+    token = "The rollback token is RT-5521."
+    assert re.findall(r"\$[\d.]+  (.*)", printed) == [
+        lost,
+        lost,
+        code,
+        code,
+        lost,
+        lost,
+        token,
+        token,
     ]
+    assert len(printed.splitlines()) <= 24
+    assert "<svg" in (tmp_path / "timeline.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("azure", [False, True])

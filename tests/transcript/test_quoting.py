@@ -37,7 +37,7 @@ def test_no_text_or_name_adds_a_tag(text, name):
 
 
 def test_comparisons_in_code_stay_verbatim():
-    code = "if a < b and c <= 3:\n    x = y <5"
+    code = "if a < b and c <= 3:\n    x = y <5\ncat <<'EOF'"
     assert escape(code) == code
 
 

@@ -2,7 +2,13 @@ import re
 from itertools import pairwise
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
 
 from langchain_tokenwindow import ContextBudgetError, TokenCounter, TokenWindow, Truncate
 from tests.support.chats import MODEL, chat, count, picture, prose, tool_round
@@ -161,3 +167,44 @@ def test_a_huge_question_is_refused_from_a_sample():
     with pytest.raises(ContextBudgetError, match="Shorten the question"):
         TokenWindow(counter=counter, max_input_tokens=8000).fit("word " * 2_000_000)
     assert sum(map(len, seen)) < 100_000
+
+
+@pytest.mark.parametrize("sizes", [(6000, 10), (10, 6000)], ids=["paste", "answer"])
+def test_a_follow_up_sees_the_ends_of_a_turn_that_could_never_fit(sizes):
+    question, answer = (f"HEAD {prose(words)} TAIL" for words in sizes)
+    result = fit([*chat(3), HumanMessage(question), AIMessage(answer), HumanMessage("Why?")])
+    assert [m.type for m in result.messages] == ["human", "ai", "human"]
+    assert all(re.fullmatch("HEAD.*TAIL", m.text, re.S) for m in result.messages[:2])
+    assert (result.dropped, result.clipped) == (6, 1) and 1000 < result.tokens < 1400
+
+
+def test_an_old_round_of_many_pictures_costs_later_turns_little():
+    old = [QUESTION, *tool_round(0, [picture(1024, 1024)] * 5), AIMessage("Seen.")]
+    result = fit([*old, *chat(20), QUESTION])
+    assert result.dropped == 0 and result.messages[2].text == "[image]" * 5
+
+
+def test_rows_of_data_are_clipped_as_one_text():
+    rows = [{"id": number, "name": "river stone"} for number in range(3000)]
+    result = fit([QUESTION, *tool_round(0, rows)])
+    assert re.search('"id": 0,.*omitted.*"id": 2999', result.messages[-1].text, re.S)
+    assert 2000 < result.tokens <= 4000
+
+
+def test_the_oldest_form_of_a_call_is_clipped_too():
+    call = {"function_call": {"name": "write", "arguments": GIANT}}
+    messages = [
+        AIMessage("Writing.", additional_kwargs=call),
+        FunctionMessage("done", name="write"),
+    ]
+    _, asking, result = fit([QUESTION, *messages]).messages
+    assert "omitted" in asking.additional_kwargs["function_call"]["arguments"]
+    assert result.text == "done"
+
+
+def test_changing_system_messages_among_the_rounds_leave_the_prefix_alone():
+    messages, views = [QUESTION], []
+    for number in range(150):
+        messages += [*tool_round(number, prose(100)), SystemMessage(f"Step {number}.")]
+        views.append([message.content for message in fit(messages).messages])
+    assert sum(later[: len(view)] != view for view, later in pairwise(views)) <= 10

@@ -124,7 +124,7 @@ def test_history_before_a_compaction_block_is_free_and_the_block_stays():
     messages = [*chat(100), TASK, compacted, HumanMessage("Go on.")]
     fit = claude.fit(messages)
     assert fit.messages == messages and fit.tokens < 200
-    fit = claude.fit([*messages[:-1], *chat(100), HumanMessage("Go on.")])
+    fit = claude.fit([*messages[:-1], *chat(400), HumanMessage("Go on.")])
     assert fit.messages[:2] == [TASK, compacted] and fit.tokens <= 2000
 
 

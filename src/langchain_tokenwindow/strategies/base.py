@@ -206,15 +206,13 @@ class Strategy(ABC):
                 return Recall(quotes=[Quote(0)])
     """
 
-    @property
-    def when(self) -> When:
-        """When the strategy runs. A subclass can set this as a plain attribute.
+    when: When = "evicted"
+    """When the strategy runs.
 
-        `"evicted"` is once something is evicted, and `"tool work"` is then only if the
-        conversation has used tools. `"always"` is on every turn, as to add a profile, and
-        `"owned"` adds to `"evicted"` every turn that names an owner.
-        """
-        return "evicted"
+    `"evicted"` is once something is evicted, and `"tool work"` is then only if the conversation
+    has used tools. `"always"` is on every turn, as to add a profile, and `"owned"` adds to
+    `"evicted"` every turn that names an owner.
+    """
 
     def allowance(self, budget: int) -> int:
         """The tokens to hold back for this strategy whenever it runs, given the whole budget."""

@@ -15,11 +15,13 @@ from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.turns import opens_turn
 
 _LOOKALIKES = "\uff1c\ufe64\u2039\u2329\u3008\u27e8\u02c2\u1438\u276c\u276e\u2770\u227a\u29fc"
-# Comparisons stay as they are, since code is quoted to be copied: `<= n`, `< 3`, and `a < b` on a
-# line that has nothing to close a tag with.
-_OPENING = re.compile(
-    rf"<(?! ?[=0-9])(?!(?<= <) [ -.0-;=?-~]{{1,200}}(?:<|$))|[{_LOOKALIKES}]", re.M
+# Code is quoted to be copied, so a bracket stays as it is where it cannot open a tag.
+_HARMLESS = (
+    r" ?[=0-9]",  # `<= n` and `< 3`
+    r"<['\"]|(?<=<<)['\"]",  # `<<'EOF'`
+    r"(?<= <) [ -.0-;=?-~]{1,200}(?:<|$)",  # `a < b`, with nothing after it to close a tag
 )
+_OPENING = re.compile(f"<(?!{'|'.join(_HARMLESS)})|[{_LOOKALIKES}]", re.MULTILINE)
 _NOT_IN_A_NAME = re.compile(rf'[\s"<>{_LOOKALIKES}]+')
 _LONGEST_NAME = 80
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")

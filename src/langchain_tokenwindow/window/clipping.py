@@ -97,6 +97,8 @@ def _shorter(value: Any, characters: int, hint: Hint) -> Any:
         return value
     if isinstance(value, str):
         return keep_ends(value, characters, hint)
+    if isinstance(value, list) and all(map(_is_data, value)):
+        return [{"type": "text", "text": keep_ends(_as_json(value), characters, hint)}]
     if isinstance(value, list):
         return _shorter_blocks(value, characters, hint)
     if key := _text_key(value):
@@ -140,6 +142,8 @@ def _shorter_reply(reply: AIMessage, characters: int) -> dict[str, Any]:
     """An assistant's fields with its text and its arguments clipped, in each place they are."""
     calls = [*reply.tool_calls, *reply.invalid_tool_calls]
     values = [value for call in calls for value in _values(call["args"])]
+    extra = dict(reply.additional_kwargs)
+    values += [call.get("arguments") for call in [extra.get("function_call")] if call]
     longest = max(share_out([len(reply.text), *(len(str(v)) for v in values)], characters))
 
     def clip(value: Any) -> Any:
@@ -160,8 +164,11 @@ def _shorter_reply(reply: AIMessage, characters: int) -> dict[str, Any]:
                 block = {**block, key: _as_json(own) if isinstance(block[key], str) else own}
         return block
 
+    if call := extra.get("function_call"):  # OpenAI's oldest form of a call.
+        extra["function_call"] = {**call, "arguments": clip(call.get("arguments"))}
     content = reply.content
     return {
+        "additional_kwargs": extra,
         "content": clip(content) if isinstance(content, str) else list(map(block_of, content)),
         **{
             name: [{**call, "args": clip(call["args"])} for call in getattr(reply, name)]
@@ -173,6 +180,8 @@ def _shorter_reply(reply: AIMessage, characters: int) -> dict[str, Any]:
 def _without_blocks(message: BaseMessage) -> BaseMessage:
     """An assistant's message as its text and its calls alone."""
     if not isinstance(message, AIMessage) or not (message.tool_calls or message.text):
+        return message
+    if "function_call" in message.additional_kwargs and not message.tool_calls:
         return message
     return message.model_copy(update={"content": str(message.text), "additional_kwargs": {}})
 
@@ -200,12 +209,19 @@ def _length(value: Any) -> int:
 
 
 def _message_length(message: BaseMessage) -> int:
-    return len(plain_text(message)) if isinstance(message, AIMessage) else _length(message.content)
+    if not isinstance(message, AIMessage):
+        return _length(message.content)
+    return len(plain_text(message)) + len(str(message.additional_kwargs.get("function_call", "")))
 
 
 def _values(arguments: Any) -> Iterator[Any]:
     for value in arguments.values() if isinstance(arguments, dict) else [arguments]:
         yield from _values(value) if isinstance(value, dict) else [value]
+
+
+def _is_data(block: Any) -> bool:
+    """Whether a block is a row that a tool returned, and not one of a provider's."""
+    return isinstance(block, dict) and "type" not in block and _length(block) > 0
 
 
 def _is_result(block: Any) -> bool:

@@ -180,7 +180,7 @@ class Fitter:
         transcript = self.request.transcript
         if self.counter.spec.client not in _COMPACTING_CLIENTS:
             return 0
-        start = self._last.position if self._last else max(len(transcript) - SEGMENT, 0)
+        start = self._last.position if self._last else max(transcript.saved - SEGMENT, 0)
         known = number(self._receipt.get("compaction"))
         known = known if known < len(transcript) and kind_of(transcript[known]).isupper() else 0
         return transcript.last("AC", range(start, len(transcript))) or known
@@ -204,7 +204,7 @@ class Fitter:
             question=request.question,
             asked_at=request.opening.start,
             settled=min(plan.settled, cut),
-            pinned=frozenset(still_sent(planner, plan)),
+            pinned=still_sent(planner, plan).difference(*(p.span for p in plan.pins if p.clipped)),
             allowance=0,
             budget=self.budget.nominal,
             count=self.counter.text,

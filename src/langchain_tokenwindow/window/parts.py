@@ -1,6 +1,7 @@
 """The tokens of a request, part by part."""
 
 from collections.abc import Mapping
+from operator import is_not
 
 from langchain_core.messages import BaseMessage
 
@@ -17,8 +18,12 @@ def count_parts(planner: Planner, view: View, messages: list[BaseMessage]) -> di
     """The parts of `messages`, which are the head and the view as they will really be sent."""
     counter, head = planner.counter, planner.request.head
     start = len(head)
-    unchanged = len(messages) == start + len(view.messages)
-    turn = start + view.turn_start if unchanged else max(last_turn(messages), start)
+    turn = start + view.turn_start
+    # A provider's rules may have added, removed or moved messages.
+    if len(messages) != start + len(view.messages) or any(
+        map(is_not, messages[turn : turn + 1], view.messages[view.turn_start :])
+    ):
+        turn = max(last_turn(messages), start)
     if planner.compaction:
         marks = (i for i in reversed(range(len(messages))) if has_compaction(messages[i]))
         start = next(marks, start)
@@ -31,8 +36,10 @@ def count_parts(planner: Planner, view: View, messages: list[BaseMessage]) -> di
         "current turn": planner.rounds.count_sent(messages[max(start, turn) :]),
     }
     for (part, in_current_turn), tokens in view.added.items():
-        parts[part] += tokens
-        parts["current turn" if in_current_turn else "history"] += -tokens
+        carrier = "current turn" if in_current_turn else "history"
+        moved = min(tokens, int(parts[carrier]))
+        parts[part] += moved
+        parts[carrier] += -moved
     return parts | _overhead(counter, messages)
 
 

@@ -23,6 +23,9 @@ _HELD_SHARE, _HELD_SHARE_WITH_TOOLS = 0.9, 0.4
 # A clipped round's share of the budget. It is smaller where the model can read the rest.
 _CLIPPED_SHARE, _CLIPPED_SHARE_WITH_TOOLS = 2 / 3, 1 / 4
 _PICTURE_SHARE = 8  # Tool results keep pictures up to this fraction of the room while text is cut.
+_RECENT_UNITS = 8
+_SYSTEM_SHARE = 12
+_PREVIOUS_TURN_SHARE, _SMALLEST_TURN = 3, 160
 _CACHEABLE = 1024  # No provider caches a shorter prefix.
 
 
@@ -104,16 +107,21 @@ class Planner:
         cut = self._cut() if self.rounds.span else settled
         if cut < self.last_cut <= self._cut(self._grid.block) and self._starts_unit(self.last_cut):
             cut = self.last_cut
-        pins = self._pins
-        if cut > self.request.opening.start:
-            pins, allowances = [*pins, *self._system_pins], self._held
+        pins = [pin for pin in self._pins if pin.span.stop <= cut]
         left = self._text_room - self._kept_tokens(cut)
+        if cut > self.request.opening.start:
+            allowances = self._held
+            room = min(self._system_room, self._system_room + left)
+            pins += pinning.system_messages(self.request, self.counter, cut, room)
+        elif previous := self._clipped_previous_turn(cut, left):
+            pins.append(previous)
+            left -= previous.tokens
         allowances = share_out(allowances, left)
         return Plan(
             cut=cut,
             settled=settled,
             allowances=allowances,
-            pins=[pin for pin in pins if pin.span.stop <= cut],
+            pins=pins,
             pictures_from=self._pictures_from(cut, left - sum(allowances)),
         )
 
@@ -124,6 +132,8 @@ class Planner:
         cached, or where not even the previous turn is kept. No turn comes back that is quoted.
         """
         if not self.request.history.start < plan.cut <= self.request.opening.start:
+            return plan
+        if any(pin.clipped for pin in plan.pins):
             return plan
         room = self._text_room - used - self.rounds.tokens_from(0)
         cut = max(self._or_previous_turn(plan.cut, room), plan.settled)
@@ -171,7 +181,7 @@ class Planner:
         rounds = self.rounds.tokens_within(room - sum(allowances))
         if rounds is None and self.rounds.span:
             asked_at = self.request.opening.start
-            room -= sum(self._held) + sum(pin.tokens for pin in self._system_pins)
+            room -= sum(self._held) + self._system_room
             cut = self._grid.among_rounds(self.rounds, asked_at, self.question, room)
             cut = min(cut, self.rounds.newest())
             return cut if cut > self.rounds.span.start else asked_at
@@ -196,6 +206,20 @@ class Planner:
         most = min(room, max(self.budget // 2, room - sum(self._held)))
         return previous.start if self.history.tokens_from(previous.start) <= most else cut
 
+    def _clipped_previous_turn(self, cut: int, left: int) -> Pin | None:
+        """What can be kept of a previous turn whose talk alone is more than all the room."""
+        opening, room = self.request.opening, self.budget // _PREVIOUS_TURN_SHARE
+        if not (opening and self.history.span and cut == opening.start and left >= room):
+            return None
+        turn = self.history.turn_at(self.history.span[-1])
+        if room < _SMALLEST_TURN or self.history.has_rounds(turn) or len(turn) > SEGMENT:
+            return None
+        is_pinned = any(pin.span.start >= turn.start for pin in self._pins)
+        if is_pinned or self.history.tokens_from(turn.start) <= self.room:
+            return None
+        asked = self.request.transcript.first("u", turn) == turn.start
+        return pinning.clipped_turn(self.request, self.counter, turn, room) if asked else None
+
     def _starts_unit(self, position: int) -> bool:
         starts = (sizes.starts_from(position)[:1] for sizes in (self.history, self.rounds))
         return position == self.request.opening.start or [position] in starts
@@ -219,7 +243,7 @@ class Planner:
         """The tokens of the text that a cut keeps, beyond what is sent intact and `_pins`."""
         tokens = self._history_tokens(cut) + self.rounds.tokens_from(cut)
         if cut > self.request.opening.start:
-            tokens += self._grid.notice + sum(pin.tokens for pin in self._system_pins)
+            tokens += self._grid.notice + self._system_room
         return tokens
 
     def _pictures_from(self, cut: int, spare: int) -> int:
@@ -277,10 +301,14 @@ class Planner:
     @cached_property
     def _picture_room(self) -> int:
         """The tokens that pictures in tool results may keep while text is being cut."""
-        runs = [*islice(self.rounds.runs(), 1), *islice(self.history.runs(), 1)]
-        sizes = (b - a for run in runs if run.pictures[-1] for a, b in pairwise(run.pictures))
-        largest = max(sizes, default=0)
-        return max(largest, self.room // _PICTURE_SHARE) if largest else 0
+        runs = [*islice(self.history.runs(), 1), *islice(self.rounds.runs(), 1)]
+        if not any(run.pictures[-1] for run in runs):
+            return 0
+        sizes = [b - a for run in runs for a, b in pairwise(run.pictures)]
+        # Going by the last few, and not the newest alone, keeps the cut still between screenshots.
+        usual = min(max(sizes[-_RECENT_UNITS:]), self.room // 4)
+        newest = sizes[-1] if self.rounds.span else 0
+        return max(newest, usual, self.room // _PICTURE_SHARE)
 
     @cached_property
     def _newest_tokens(self) -> int:
@@ -296,7 +324,10 @@ class Planner:
             return list(pinning.compaction(request, counter, range(self.compaction, stop)))
         if not self.options.keep_first:
             return []
+        pins = list(pinning.first_turns(request, counter, self.options.keep_first, self.room))
         room = self.room - self._newest_tokens - (self._grid.notice if self.rounds.span else 0)
+        if sum(pin.tokens for pin in pins) <= room:
+            return pins
         return list(pinning.first_turns(request, counter, self.options.keep_first, room))
 
     @cached_property
@@ -305,5 +336,7 @@ class Planner:
         return max((pin.span.stop for pin in self._pins if len(pin.span) > 1), default=0)
 
     @cached_property
-    def _system_pins(self) -> list[Pin]:
-        return list(pinning.system_messages(self.request, self.counter, self.room))
+    def _system_room(self) -> int:
+        """The tokens that are held for the system messages of evicted rounds, if there are any."""
+        has_any = self.request.transcript.last("s", self.request.rounds) is not None
+        return self.budget // _SYSTEM_SHARE if has_any else 0

@@ -68,7 +68,7 @@ def render(planner: Planner, plan: Plan, recalled: Recalled, media_from: int = 0
     current = [*current, *(m for pin in plan.pins[len(earlier_pins) :] for m in pin.messages)]
 
     view = View([*before, *history, *current, *rounds], len(before) + len(history))
-    view.clipped = clipped + clipped_rounds
+    view.clipped = clipped + clipped_rounds + sum(pin.clipped for pin in plan.pins)
     view.dropped = cut - request.history.start - len(still_sent(planner, plan))
     if view.dropped or recalled.tokens:
         asked_at = opening.stop - 1 if cut > opening.start else asked

@@ -13,7 +13,7 @@ class Digest(BuiltinStrategy):
     """Stands in for evicted tool work, with no model. Without tools it equals `Truncate`."""
 
     @property
-    def when(self) -> When:
+    def when(self) -> When:  # type: ignore[override]
         """Only once something is evicted from a conversation that has used tools."""
         return "tool work"
 

@@ -84,7 +84,7 @@ class Relevance(BuiltinStrategy):
             raise ValueError(f"timeout must be a positive number or None, got {self.timeout!r}.")
 
     @property
-    def when(self) -> When:
+    def when(self) -> When:  # type: ignore[override]
         """Once something is evicted, and with `scope="owner"` whenever an owner is named."""
         return "owned" if self.scope == "owner" else "evicted"
 
