@@ -22,12 +22,13 @@ from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache, partial
-from threading import Thread
+from threading import Lock, Thread, get_ident
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
 _POOL_THREADS = 32
+_SLOW_THREADS = 40
 _tasks: set[asyncio.Task[Any]] = set()  # The event loop keeps only weak references to its tasks.
 
 
@@ -40,6 +41,48 @@ class Wait(NamedTuple):
 
 Steps: TypeAlias = Generator[Wait, Any, T]
 """Logic that waits with `yield from`, and returns a `T`."""
+
+
+class Caller(NamedTuple):
+    """What is carrying out some steps: an event loop and its thread, or else a thread alone."""
+
+    loop: asyncio.AbstractEventLoop | None
+    thread: int
+
+    def start(self, steps: Steps[T]) -> Future[T]:
+        """Begin other steps in the background: as a task of the loop, or on a daemon thread.
+
+        Returns:
+            Their future. If the loop cancels them as it closes, it fails with `InterruptedError`.
+        """
+        if self.loop is None:
+            return _on_own_thread(partial(run, steps))
+        future = running_future()
+
+        def settle(task: asyncio.Task[T]) -> None:
+            _tasks.discard(task)
+            if task.cancelled():
+                future.set_exception(InterruptedError("Its event loop was closed."))
+            elif error := task.exception():
+                future.set_exception(error)
+            else:
+                future.set_result(task.result())
+
+        def begin() -> None:
+            _tasks.add(task := asyncio.create_task(arun(steps)))
+            task.add_done_callback(settle)
+
+        if self.thread == get_ident():
+            begin()
+        else:
+            self.loop.call_soon_threadsafe(begin)
+        return future
+
+    @property
+    def stalled(self) -> bool:
+        """True if it is no use waiting for work on the loop: it has stopped, or would be blocked
+        by the wait itself."""
+        return self.loop is not None and (not self.loop.is_running() or self.thread == get_ident())
 
 
 class _Done(NamedTuple):
@@ -84,6 +127,14 @@ async def offload(function: Callable[..., T], /, *args: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(pool, context.run, function, *args)
 
 
+async def offload_slow(function: Callable[..., T], /, *args: Any) -> T:
+    """Run a blocking function that may take long, such as a model that has no async form.
+
+    It takes no thread from the shared pool or the loop's default one, which other turns need.
+    """
+    return await asyncio.wrap_future(_slow_pool(os.getpid()).submit(partial(function, *args)))
+
+
 def call(
     blocking: Callable[..., T],
     awaitable: Callable[..., Awaitable[T]],
@@ -120,28 +171,21 @@ def sleep(seconds: float) -> Steps[None]:
 
 
 def start(steps: Steps[T]) -> Steps[Future[T]]:
-    """Begin other steps in the background: on a daemon thread, or as a task of the caller's loop.
+    """Begin other steps in the background, and return their future. See `Caller.start`."""
 
-    Returns their future. If the loop closes first, it fails with `InterruptedError`.
-    """
+    async def on_a_loop() -> Future[T]:
+        return Caller(asyncio.get_running_loop(), get_ident()).start(steps)
 
-    async def as_task() -> Future[T]:
-        future = _running_future()
+    return call(lambda: Caller(None, get_ident()).start(steps), on_a_loop)
 
-        def settle(task: asyncio.Task[T]) -> None:
-            _tasks.discard(task)
-            if task.cancelled():
-                future.set_exception(InterruptedError("Its event loop was closed."))
-            elif error := task.exception():
-                future.set_exception(error)
-            else:
-                future.set_result(task.result())
 
-        _tasks.add(task := asyncio.create_task(arun(steps)))
-        task.add_done_callback(settle)
-        return future
+def caller() -> Steps[Caller]:
+    """Find out what is carrying out these steps."""
 
-    return call(lambda: _on_own_thread(partial(run, steps)), as_task)
+    async def on_a_loop() -> Caller:
+        return Caller(asyncio.get_running_loop(), get_ident())
+
+    return call(lambda: Caller(None, get_ident()), on_a_loop)
 
 
 def wait(future: Future[T], timeout: float | None = None) -> Steps[T]:
@@ -156,6 +200,13 @@ def wait(future: Future[T], timeout: float | None = None) -> Steps[T]:
     )
 
 
+def running_future() -> Future[Any]:
+    """A future that those who wait for it cannot cancel."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
 def _advance(resume: Callable[[Any], Wait], value: Any) -> Wait | _Done:
     """Run up to the next wait. `StopIteration` cannot pass through a future, so it is caught."""
     try:
@@ -164,24 +215,79 @@ def _advance(resume: Callable[[Any], Wait], value: Any) -> Wait | _Done:
         return _Done(stop.value)
 
 
-def _running_future() -> Future[Any]:
-    """A future that those who wait for it cannot cancel."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
 def _on_own_thread(function: Callable[[], T]) -> Future[T]:
-    future, context = _running_future(), copy_context()
-
-    def work() -> None:
-        try:
-            future.set_result(context.run(function))
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=work, name="tokenwindow-call", daemon=True).start()
+    future = running_future()
+    _spawn(partial(_settle, future, partial(copy_context().run, function)))
     return future
+
+
+def _spawn(work: Callable[[], None]) -> None:
+    Thread(target=work, name="tokenwindow-call", daemon=True).start()
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class _SlowPool:
+    """Daemon threads for blocking calls that may be slow, or may never return.
+
+    Once `_SLOW_THREADS` are busy, calls queue and the newest goes first. Each second in which the
+    queue does not move adds a thread. So calls that hang, or that wait for one in the queue,
+    cannot hold up a new one for long.
+    """
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._queue: list[tuple[Future[Any], Callable[[], Any]]] = []
+        self._threads = self._taken = 0
+        self._watching = False
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._queue.append((future, partial(copy_context().run, function)))
+            if self._threads < _SLOW_THREADS:
+                self._add_thread()
+            elif not self._watching:
+                self._watching = True
+                _spawn(self._watch)
+        return future
+
+    def _add_thread(self) -> None:
+        _spawn(self._work)
+        self._threads += 1
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads -= 1
+                    return
+                future, function = self._queue.pop()
+                if not future.set_running_or_notify_cancel():
+                    continue
+                self._taken += 1
+            _settle(future, function)
+
+    def _watch(self) -> None:
+        while True:
+            taken = self._taken
+            time.sleep(1)
+            with self._lock:
+                if not self._queue:
+                    self._watching = False
+                    return
+                if self._taken == taken:
+                    self._add_thread()
+
+
+@cache
+def _slow_pool(process_id: int) -> _SlowPool:
+    return _SlowPool()
 
 
 @cache

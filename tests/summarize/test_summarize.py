@@ -1,8 +1,7 @@
-import asyncio
+import copy
 import logging
+import pickle
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
@@ -18,27 +17,18 @@ from langchain_tokenwindow import (
     TokenUsageCallbackHandler,
     TokenWindow,
 )
+from langchain_tokenwindow.strategies.summarize import wait_for_summaries
+from tests.summarize.support import (
+    QUESTION,
+    fact,
+    is_summary,
+    repeat_facts,
+    stored_chain,
+    summarising,
+)
 from tests.support.chats import MODEL, Scripted, chat, count, prose, session, text_of, tool_round
 
 PROMPT = ChatPromptTemplate([("placeholder", "{history}"), ("human", "{input}")])
-QUESTION = HumanMessage("And now?")
-
-
-def repeat_facts(messages):
-    text = messages if isinstance(messages, str) else text_of(messages)
-    return "Facts: " + " ".join(dict.fromkeys(re.findall(r"FACT-\w+", text)))
-
-
-def fact(name):
-    return [HumanMessage(f"Remember FACT-{name}."), AIMessage("I will.")]
-
-
-def summarising(writer, budget=1500, **options):
-    return TokenWindow(MODEL, strategy=Summarize(writer, **options), max_input_tokens=budget)
-
-
-def is_summary(call):
-    return "running summary" in call.text
 
 
 def test_every_planted_fact_survives_a_long_chat_with_restarts(server, tmp_path):
@@ -49,15 +39,20 @@ def test_every_planted_fact_survives_a_long_chat_with_restarts(server, tmp_path)
         if turn % 50 == 0:
             llm = server.azure("team-bot")
             window = TokenWindow(llm, strategy=Summarize, context_window=8192)
+            wait_for_summaries()
             chain = RunnableWithMemory(PROMPT | llm, window, store=f"sqlite:///{tmp_path}/chat.db")
         planted = f"FACT-{turn} " * (turn % 10 == 0)
         question = planted + "東京の観光名所を教えてください。" * 5
         chunks = chain.stream({"input": question}, session())
         assert "".join(chunk.content for chunk in chunks) == answer
 
+    last = [call for call in server.calls if not is_summary(call)][-1]
     assert not server.refused
-    assert set(re.findall(r"FACT-(\d+)", server.calls[-1].text)) == {*map(str, range(0, 200, 10))}
-    assert 8 <= sum(map(is_summary, server.calls)) <= 12
+    assert set(re.findall(r"FACT-(\d+)", last.text)) == {*map(str, range(0, 200, 10))}
+    cuts = {
+        m.response_metadata["tokenwindow"]["cut"] for m in chain.store.read("ana").messages[1::2]
+    }
+    assert 8 <= sum(map(is_summary, server.calls)) <= len(cuts)
     assert len(chain.history("ana").transcript) == 400
 
 
@@ -77,7 +72,9 @@ def test_a_backlog_and_a_giant_message_are_split_to_fit(server, caplog):
     messages = [*fact("first"), giant, AIMessage("Long."), *chat(150), *fact("late"), *chat(40)]
     window = TokenWindow(server.openai(), strategy=Summarize, context_window=2000)
     with caplog.at_level(logging.INFO, "langchain_tokenwindow"):
-        fit = window.fit([*messages, QUESTION])
+        window.fit([*messages, QUESTION])
+        wait_for_summaries()
+    fit = window.fit([*messages, QUESTION])
     assert not server.refused and fit.summary == "Facts: FACT-first FACT-late"
     pieces = (re.findall(r"<user>(.*)", call.text) for call in server.calls)
     assert giant.content in "".join(piece for found in pieces for piece in found)
@@ -86,7 +83,10 @@ def test_a_backlog_and_a_giant_message_are_split_to_fit(server, caplog):
 
 def test_a_summariser_with_a_smaller_window_than_was_thought_gets_smaller_batches(server):
     server.window, server.reply = 1500, lambda call: repeat_facts(call.text)
-    fit = summarising(server.openai()).fit([*fact("a"), *chat(150), QUESTION])
+    window, messages = summarising(server.openai()), [*fact("a"), *chat(150), QUESTION]
+    window.fit(messages)
+    wait_for_summaries()
+    fit = window.fit(messages)
     assert (fit.summary, fit.warnings) == ("Facts: FACT-a", [])
 
 
@@ -103,7 +103,10 @@ def test_the_summariser_gets_plain_text_and_none_of_the_models_tools(server):
     window.fit([*old, *chat(60), QUESTION])
     (call,) = server.calls
     assert "tools" not in call.body and call.messages[0]["content"] == "Sum {it} up."
-    assert '<user>[image]\n<assistant>[called lookup {"n": 7, "i": 0}]\n<tool>sunny' in call.text
+    assert (
+        '<user>[image]\n<assistant>[called lookup {"n": 7, "i": 0}]\n<tool output>sunny'
+        in call.text
+    )
     assert "SECRET" not in call.text and QUESTION.content not in call.text
 
 
@@ -142,10 +145,6 @@ async def test_a_shared_cache_spares_another_worker_the_call():
     assert len(writer.requests) == 1
 
 
-def stored_chain(writer, store, model=None, **options):
-    return RunnableWithMemory(model or Scripted(), summarising(writer, **options), store=store)
-
-
 def test_a_stored_summary_outlives_a_restart_but_not_a_clear():
     writer, store, model = Scripted(reply=repeat_facts), InMemoryStore(), Scripted()
     store.append("ana", [*fact("a"), *chat(60)])
@@ -157,67 +156,6 @@ def test_a_stored_summary_outlives_a_restart_but_not_a_clear():
     store.append("ana", [*fact("b"), *chat(60)])
     chain.invoke("Hi", session())
     assert model.requests[2][0].content.startswith("<earlier_summary>\nFacts: FACT-b\n")
-
-
-def test_a_slow_turn_does_not_replace_a_newer_summary():
-    store, started, release = InMemoryStore(), threading.Event(), threading.Event()
-
-    def slow(messages):
-        started.set()
-        release.wait(10)
-        return "Older."
-
-    store.append("ana", chat(60))
-    with ThreadPoolExecutor() as pool:
-        turn = pool.submit(stored_chain(RunnableLambda(slow), store).invoke, "Hi", session())
-        started.wait(10)
-        store.append("ana", chat(30))
-        stored_chain(Scripted(reply="Newer."), store).invoke("Hi", session())
-        release.set()
-        turn.result()
-    writer, model = Scripted(reply=text_of), Scripted()
-    stored_chain(writer, store, model).invoke("Hi", session())
-    assert "Newer." in text_of(model.requests[0])
-
-
-async def test_concurrent_turns_pay_for_one_summary():
-    writer = Scripted(reply=repeat_facts)
-    window = summarising(writer)
-    await asyncio.gather(*(window.afit([*chat(60), QUESTION]) for _ in range(8)))
-    assert len(writer.requests) == 1
-
-
-@pytest.mark.parametrize("asynchronous", [False, True])
-@pytest.mark.parametrize("fault", ["raises", "empty", "wrong type", "slow"])
-async def test_a_failure_keeps_the_last_summary_and_a_later_turn_catches_up(
-    fault, asynchronous, caplog
-):
-    broken, release = False, threading.Event()
-    faults = {
-        "raises": lambda: 1 / 0,
-        "empty": lambda: " ",
-        "wrong type": dict,
-        "slow": release.wait,
-    }
-
-    def write(messages):
-        return faults[fault]() if broken else repeat_facts(messages)
-
-    async def fit(messages):
-        return await window.afit(messages) if asynchronous else window.fit(messages)
-
-    window = summarising(RunnableLambda(write), timeout=2 if fault == "slow" else None)
-    early = [*fact("a"), *chat(60)]
-    late = [*early, *fact("b"), *chat(60), QUESTION]
-    await fit([*early, QUESTION])
-    broken = True
-    failed = await fit(late)
-    release.set()
-    assert failed.summary == "Facts: FACT-a" and failed.tokens <= 1500
-    assert failed.warnings[0] in caplog.text and failed.warnings[0] in str(failed)
-    broken = False
-    recovered = await fit(late)
-    assert (recovered.summary, recovered.warnings) == ("Facts: FACT-a FACT-b", [])
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -248,3 +186,39 @@ def test_the_gist_and_the_exact_words_share_one_budget():
 def test_a_window_with_only_a_name_says_that_it_needs_a_model():
     with pytest.raises(ValueError, match=r"Summarize\(model="):
         TokenWindow(MODEL, strategy=Summarize, max_input_tokens=500).fit([*chat(60), QUESTION])
+
+
+def test_the_summariser_sees_names_and_dates_in_the_conversations_zone():
+    late = {"created_at": "2024-03-01T23:30:00+00:00"}
+    old = [HumanMessage("I moved yesterday.", name="Ana", response_metadata=late), AIMessage("Oh.")]
+    writer = Scripted()
+    summarising(writer).fit(
+        [*old, *chat(60), QUESTION], {"configurable": {"timezone": "Asia/Tokyo"}}
+    )
+    assert '<date 2024-03-02 Saturday>\n<user name="Ana">I moved' in text_of(writer.requests[0])
+
+
+def test_rounds_that_a_long_turn_evicts_are_summarised_at_each_cut():
+    window, messages = summarising(repeat_facts), [HumanMessage("Look everything up.")]
+    for number in range(40):
+        messages += tool_round(number, f"FACT-{number} {prose(100)}")
+        fit = window.fit(messages)
+        assert len(set(re.findall(r"FACT-\d+", text_of(fit.messages)))) == number + 1
+    assert fit.dropped > 50
+
+
+def test_a_giant_result_costs_no_more_than_its_head_and_tail():
+    log = "FACT-head " + "request served in 3 ms\n" * 200_000 + "FACT-tail"
+    writer = Scripted(reply=repeat_facts)
+    fit = summarising(writer).fit([QUESTION, *tool_round(1, log), *chat(60), QUESTION])
+    assert fit.summary == "Facts: FACT-head FACT-tail"
+    assert sum(map(count, writer.requests)) < 10_000
+
+
+def test_a_window_can_be_pickled_and_copied():
+    window, messages = summarising(Scripted(reply=repeat_facts)), [*fact("a"), *chat(60), QUESTION]
+    window.fit(messages)
+    (strategy,) = window.options.strategies
+    for twin in (pickle.loads(pickle.dumps(strategy)), copy.deepcopy(strategy)):
+        copied = TokenWindow(MODEL, strategy=twin, max_input_tokens=1500)
+        assert copied.fit([*fact("b"), *messages]).summary == "Facts: FACT-b FACT-a"

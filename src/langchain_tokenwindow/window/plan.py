@@ -146,17 +146,26 @@ class Planner:
         return replace(plan, cut=cut, pins=[pin for pin in plan.pins if pin.span.stop <= cut])
 
     def upcoming(self, plan: Plan, reply: int) -> Plan | None:
-        """The plan that the next cut will bring if that is near, given the reply's tokens."""
+        """The plan that the next cut will bring if that is near, given the reply's tokens.
+
+        The next requests are taken to grow as this one did. It errs towards a deeper cut, as
+        work that covers too much still serves.
+        """
+        step = max(self._newest_tokens, reply) if self.rounds.span else self.question + reply
+        near, spare = step + max(step, self._grid.block // 2), -1
         if plan.cut == self.request.history.start:
-            spare = self._spare(self.room, pictures=True) or 0
-        else:
-            spare = self._text_room - self._kept_tokens(plan.cut)
-        spare -= sum(plan.allowances)
-        step = self._newest_tokens or self.question + reply
-        if spare > reply + max(2 * step, self._grid.block // 2):
+            spare = (self._spare(self.room, pictures=True) or 0) - sum(plan.allowances)
+        if spare >= near:
             return None
-        cut = self._cut(max(spare + 1, step))
-        return Plan(cut=cut, settled=cut, allowances=self._held) if cut > plan.cut else None
+        cuts = (self._cut(max(spare + 1, growth)) for growth in (2 * step, near))
+        if (cut := next((cut for cut in cuts if cut > plan.cut), None)) is None:
+            return None
+        if cut >= (self.rounds.newest() if self.rounds.span else self.request.opening.start):
+            # The cut may fall in what is not yet written, so wait for the last reply before it.
+            if spare >= step or self._cut(step) <= plan.cut:
+                return None
+            cut = self.rounds.span.stop if self.rounds.span else cut
+        return Plan(cut=cut, settled=cut, allowances=self._held)
 
     def length_at_cut(self, cut: int) -> int:
         """How long the transcript was when this cut was first needed."""

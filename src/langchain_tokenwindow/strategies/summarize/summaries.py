@@ -1,131 +1,221 @@
-"""Where a conversation's summary is kept, and how it is known to belong to that conversation."""
+"""Finding and saving a conversation's summaries.
+
+A summary is named by a fingerprint of the options that shape it and the key of the messages that
+it covers. So wherever it is kept, it is never found for messages that have changed.
+"""
 
 import json
-from dataclasses import asdict, dataclass
-from hashlib import blake2b
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
-from langchain_core.messages import BaseMessage
 from langchain_core.stores import BaseStore
 
+from langchain_tokenwindow.bridge import Steps, call
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.strategies.base import Past
-from langchain_tokenwindow.transcript.messages import plain_text, role
+from langchain_tokenwindow.transcript.entries import Notes
 
-CACHE_BYTES = 32 * 2**20
-_KEY = "summary"
-_DIGEST_BYTES = 20
+FORMAT_1_NAME = "summary"
+"""The one note, or entry of an agent's state, in which format 1 kept a summary."""
+
+_KEPT = 16  # Summaries for each stored conversation.
+_LOOKUPS_AT_ONCE = 512
+
+# For conversations that are not in a store. Each strategy has its own entries.
+_in_process: SizedCache[bytes] = SizedCache(64 * 2**20)
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
+    """A summary of a conversation's first messages.
+
+    Attributes:
+        covers: How many messages.
+        key: The key of those messages.
+        text: What the summariser wrote.
+    """
+
     covers: int = 0
-    """How many messages, from the first."""
+    key: str = ""
     text: str = ""
-    digest: str = ""
-    """Of those messages. Not needed in a store, where they cannot change."""
 
-    @property
-    def nbytes(self) -> int:
-        return 256 + 2 * len(self.text)
+    def is_true_of(self, past: Past) -> bool:
+        """Whether the conversation begins with the messages that this covers."""
+        return self.covers <= length_of(past) and self.key == past.key(self.covers)
 
 
-class _Digests(list[bytes]):
-    """Entry `n` is the digest of the first `n` messages: what they say, without ids."""
-
-    @property
-    def nbytes(self) -> int:
-        return 64 * len(self)
+def length_of(past: Past) -> int:
+    """How many messages the whole conversation has, the current turn's included."""
+    return len(past._transcript)
 
 
-class Summaries:
-    """One conversation's summaries, for the length of a request."""
+def saved_length(past: Past) -> int:
+    """How many of them are in a store."""
+    return past._transcript.saved
+
+
+def closest(past: Past, *summaries: Summary) -> Summary:
+    """The summary that suits the cut best, of those that are true of the conversation."""
+    true = (summary for summary in summaries if summary.is_true_of(past))
+    return min(true, key=lambda summary: _distance(summary.covers, past), default=Summary())
+
+
+def _distance(covers: int, past: Past) -> tuple[bool, int]:
+    """Sorts the summary that ends at the cut first, then those that end later, then earlier.
+
+    One that ends later repeats a few messages that are still in view, but it spares a call. It
+    was written ahead for a cut that then fell short, or for a model with a smaller window.
+    """
+    cut = len(past.evicted)
+    return covers < cut, abs(covers - cut)
+
+
+class Summaries(ABC):
+    """The place where one conversation's summaries are kept."""
+
+    def __init__(self, past: Past, fingerprint: str) -> None:
+        self._past, self._fingerprint = past, fingerprint
+
+    def find(self, known: Summary) -> Steps[Summary]:
+        """The saved summary that suits the cut best, or `known` if that is as good."""
+        past = self._past
+        for lengths in self._candidates(known):
+            values = yield from self._get([self._name(length) for length in lengths])
+            for length, value in zip(lengths, values, strict=True):
+                if value:
+                    return closest(
+                        past, known, Summary(length, past.key(length), json.loads(value))
+                    )
+        return known
+
+    def save(self, summary: Summary) -> Steps[None]:
+        """Keep a summary."""
+        return self._put(self._name(summary.covers), _dump(summary.text), summary.covers)
+
+    def find_partial(self, position: int) -> Steps[tuple[int, str] | None]:
+        """How many characters of a long message are summarised, and the summary up to there."""
+        (value,) = yield from self._get([self._partial_name(position)])
+        return json.loads(value) if value else None
+
+    def save_partial(self, position: int, offset: int, text: str) -> Steps[None]:
+        """Keep a summary that ends inside a message that takes several batches."""
+        return self._put(self._partial_name(position), _dump((offset, text)), position + 1, offset)
+
+    def _name(self, covers: int) -> str:
+        return f"tokenwindow-summary-{self._fingerprint}-{self._past.key(covers)}"
+
+    def _partial_name(self, position: int) -> str:
+        return f"{self._name(position + 1)}-partial"
+
+    @abstractmethod
+    def _candidates(self, known: Summary) -> Iterable[Sequence[int]]:
+        """The lengths to look up, best first, in groups that are fetched together."""
+
+    @abstractmethod
+    def _get(self, names: list[str]) -> Steps[Sequence[bytes | None]]: ...
+
+    @abstractmethod
+    def _put(self, name: str, value: bytes, covers: int, rank: int = 0) -> Steps[None]: ...
+
+
+class CachedSummaries(Summaries):
+    """Summaries of a list or an agent's thread, in the user's cache or else in this process."""
 
     def __init__(
-        self, past: Past, prompt: str, cache: BaseStore[str, Any] | None, local: SizedCache[bytes]
+        self, past: Past, fingerprint: str, cache: BaseStore[str, Any] | None, strategy_id: str
     ) -> None:
-        self._past, self._cache, self._local = past, cache, local
-        self._memo = past.memo()
-        self._prompt = _digest(b"", prompt).hex()[:8]
-        self._best = Summary()
+        super().__init__(past, fingerprint)
+        self._cache, self._strategy_id = cache, strategy_id
 
-    def in_memory(self) -> Summary:
-        """The best summary found so far, for when storage has failed."""
-        return self._best
+    def _candidates(self, known: Summary) -> Iterator[Sequence[int]]:
+        cut = len(self._past.evicted)
+        yield [cut]
+        later = range(cut + 1, known.covers if known.covers > cut else length_of(self._past))
+        lengths = chain(later, range(cut - 1, known.covers, -1))
+        while group := list(islice(lengths, _LOOKUPS_AT_ONCE)):
+            yield group
 
-    def latest(self) -> Summary:
-        """The summary that covers the most of this conversation."""
-        past = self._past
-        if past.state is not None and _KEY in past.state:
-            self._consider(Summary(**past.state[_KEY]))
-        if self._best.covers < len(past.evicted):
-            self._consider(self._memo.get(_KEY, Summary()))
-        if self._best.covers < len(past.evicted):
-            if past.notes is None:
-                self._search()
-            elif saved := past.notes.get([_KEY])[0]:
-                self._consider(Summary(**json.loads(saved)))
-        return self._adopt(self._best)
+    def _get(self, names: list[str]) -> Steps[Sequence[bytes | None]]:
+        if self._cache is None:
+            return [_in_process.get((self._strategy_id, name)) for name in names]
+        return (yield from call(self._cache.mget, self._cache.amget, names))
 
-    def add(self, covers: int, text: str) -> Summary:
-        notes = self._past.notes
-        summary = self._adopt(Summary(covers, text, "" if notes else self._digest(covers)))
-        value = json.dumps(asdict(summary)).encode()
-        if notes:
-            notes.put({_KEY: value}, rank=covers)
-        elif self._cache is None:
-            self._local.put(self._key(covers), value, 256 + len(value))
+    def _put(self, name: str, value: bytes, covers: int, rank: int = 0) -> Steps[None]:
+        if self._cache is None:
+            _in_process.put((self._strategy_id, name), value, 512 + len(value))
         else:
-            self._cache.mset([(self._key(covers), value)])
-        return summary
-
-    def _adopt(self, summary: Summary) -> Summary:
-        self._best = self._memo[_KEY] = summary
-        if self._past.state is not None and summary.covers:
-            self._past.state[_KEY] = asdict(summary)
-        return summary
-
-    def _consider(self, summary: Summary) -> None:
-        if summary.covers > self._best.covers and (
-            self._past.notes or summary.digest == self._digest(summary.covers)
-        ):
-            self._best = summary
-
-    def _search(self) -> None:
-        """Look the evicted prefixes up in the cache, longest first."""
-        lengths = range(len(self._past.evicted), self._best.covers, -1)
-        for start in range(0, len(lengths), 512):
-            keys = [self._key(length) for length in lengths[start : start + 512]]
-            if self._cache is None:
-                values = [self._local.get(key) for key in keys]
-            else:
-                values = self._cache.mget(keys)
-            if value := next(filter(None, values), None):
-                self._consider(Summary(**json.loads(value)))
-                return
-
-    def _key(self, length: int) -> str:
-        return f"tokenwindow-summary-{self._prompt}-{self._digest(length)}"
-
-    def _digest(self, length: int) -> str:
-        evicted, recent = self._past.evicted, self._past.recent
-        if length > len(evicted) + len(recent):
-            return ""
-        digests = self._memo.setdefault("digests", _Digests([b""]))
-        if len(digests) <= len(evicted):
-            for message in evicted[len(digests) - 1 :]:
-                digests.append(_chain(digests[-1], message))
-        digest: bytes = digests[min(length, len(evicted))]
-        for message in recent[: max(length - len(evicted), 0)]:
-            digest = _chain(digest, message)
-        return digest.hex()
+            yield from call(self._cache.mset, self._cache.amset, [(name, value)])
 
 
-def _chain(digest: bytes, message: BaseMessage) -> bytes:
-    speaker = role(message)
-    return _digest(digest, speaker if speaker == "system" else f"{speaker}:{plain_text(message)}")
+class StoredSummaries(Summaries):
+    """Summaries in a stored conversation's notes, which the store deletes with their messages.
+
+    One more note, the index, lists their lengths and names. It holds no text, so it outlives a
+    rewind, and may list summaries that have gone.
+    """
+
+    def __init__(self, past: Past, fingerprint: str, notes: Notes) -> None:
+        super().__init__(past, fingerprint)
+        self._notes, self._index_name = notes, f"summary-index-{fingerprint}"
+
+    def find(self, known: Summary) -> Steps[Summary]:
+        past, found = self._past, (yield from super().find(known))
+        if found.covers < len(past.evicted) and (value := self._notes.get([FORMAT_1_NAME])[0]):
+            old = json.loads(value)
+            if old["covers"] <= saved_length(past):
+                return closest(
+                    past, found, Summary(old["covers"], past.key(old["covers"]), old["text"])
+                )
+        return found
+
+    def save(self, summary: Summary) -> Steps[None]:
+        yield from super().save(summary)
+        version, index = self._index()
+        index[self._name(summary.covers)] = summary.covers
+        values = self._notes.get(list(index))
+        index = {name: index[name] for name, value in zip(index, values, strict=True) if value}
+        surplus = [_least_useful(index)] if len(index) > _KEPT else []
+        index = {name: covers for name, covers in index.items() if name not in surplus}
+        self._notes.put({self._index_name: _dump((version + 1, index))}, rank=version + 1, covers=0)
+        self._notes.delete(surplus)
+
+    def _index(self) -> tuple[int, dict[str, int]]:
+        (value,) = self._notes.get([self._index_name])
+        return json.loads(value) if value else (0, {})
+
+    def _candidates(self, known: Summary) -> Iterator[Sequence[int]]:
+        past = self._past
+        yield [len(past.evicted)]
+        lengths = {covers for covers in self._index()[1].values() if covers <= saved_length(past)}
+        for covers in sorted(lengths, key=lambda covers: _distance(covers, past)):
+            if _distance(covers, past) < _distance(known.covers, past):
+                yield [covers]
+
+    def _get(self, names: list[str]) -> Steps[Sequence[bytes | None]]:
+        yield from ()
+        return self._notes.get(names)
+
+    def _put(self, name: str, value: bytes, covers: int, rank: int = 0) -> Steps[None]:
+        yield from ()
+        self._notes.put({name: value}, rank=rank, covers=covers)
 
 
-def _digest(before: bytes, text: str) -> bytes:
-    data = text.encode(errors="surrogatepass")
-    return blake2b(data, key=before, digest_size=_DIGEST_BYTES).digest()
+def _least_useful(index: dict[str, int]) -> str:
+    """The summary whose loss leaves the smallest gap for its age.
+
+    Those that stay are then close together near the end, where most rewinds go, and ever further
+    apart towards the start.
+    """
+    names = sorted(index, key=index.__getitem__)
+    lengths = [0, *map(index.__getitem__, names)]
+
+    def gap(place: int) -> float:
+        before, after = lengths[place], lengths[place + 2]
+        return (after - before) / (lengths[-1] - before + 1)
+
+    return names[min(range(len(names) - 1), key=gap)]
+
+
+def _dump(value: object) -> bytes:
+    return json.dumps(value).encode()

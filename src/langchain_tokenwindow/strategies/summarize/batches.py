@@ -1,0 +1,75 @@
+"""What the summariser is shown of the evicted messages, one batch at a time."""
+
+from typing import NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.strategies.base import Past
+from langchain_tokenwindow.transcript.entries import kind_of
+from langchain_tokenwindow.transcript.messages import plain_text
+from langchain_tokenwindow.transcript.quoting import Line, clip_text, speaker_tag
+from langchain_tokenwindow.transcript.segments import SEGMENT
+
+# The most tokens that are shown of one message. A longer one keeps its head and its tail. A tool
+# result is held to the window's budget within these bounds, as the chat model saw no more of it.
+_LONGEST_MESSAGE = 64_000
+_RESULT_BOUNDS = 4_000, 32_000
+
+
+class Batch(NamedTuple):
+    """The lines of one request to the summariser.
+
+    Attributes:
+        lines: The quoted messages.
+        tokens: Their size.
+        position: The first message that is not wholly among them.
+        offset: How many characters of that message are.
+    """
+
+    lines: list[Line]
+    tokens: int
+    position: int
+    offset: int = 0
+
+
+def next_batch(past: Past, position: int, offset: int, room: int) -> Batch:
+    """The messages that fit in `room` tokens, from a character of one of them on.
+
+    A message is split only if it does not fit by itself.
+    """
+    lines: list[Line] = []
+    used = 0
+    while position < len(past.evicted):
+        for message in past.evicted[position : position + SEGMENT]:
+            if text := _shown(message, past)[offset:]:
+                day = past.day(past.time(position))
+                heading = past.day_tokens if day != (lines[-1].day if lines else None) else 0
+                tokens = heading + past.quote_tokens(message, text)
+                if used + tokens > room and lines:
+                    return Batch(lines, used, position)
+                if tokens > room:
+                    part = _head(message, text, room - heading, past)
+                    if part != text:
+                        line = Line(speaker_tag(message), part, day)
+                        return Batch([line], room, position, offset + len(part))
+                lines.append(Line(speaker_tag(message), text, day))
+                used += tokens
+            position, offset = position + 1, 0
+    return Batch(lines, used, position)
+
+
+def _shown(message: BaseMessage, past: Past) -> str:
+    """The text of a message as the summariser gets it, which for a system message is none."""
+    kind = kind_of(message)
+    if kind == "s":
+        return ""
+    least, most = _RESULT_BOUNDS
+    limit = min(max(past.budget, least), most) if kind == "r" else _LONGEST_MESSAGE
+    return clip_text(plain_text(message), limit, past.count)
+
+
+def _head(message: BaseMessage, text: str, room: int, past: Past) -> str:
+    """The start of a text that can be quoted in `room` tokens, and at least one character."""
+    while (tokens := past.quote_tokens(message, text)) > room and len(text) > 1:
+        text = text[: max(1, len(text) * room * 9 // (tokens * 10))]
+    return text
