@@ -122,3 +122,13 @@ def test_work_that_a_closing_loop_cancels_is_done_again():
         asyncio.run(chain.ainvoke(prose(60), session()))
     assert fits[-1].summary == "Facts: FACT-a" and not any(fit.warnings for fit in fits)
     assert wait_for_summaries(10)
+
+
+def test_an_agent_that_is_built_for_each_request_pays_for_each_summary_once():
+    writer, saver, fits = Scripted(reply=repeat_facts), InMemorySaver(), []
+    for turn in range(30):
+        middleware = [TokenWindowMiddleware(summarising(writer, on_fit=fits.append))]
+        agent = create_agent(Scripted(reply=prose(60)), middleware=middleware, checkpointer=saver)
+        agent.invoke({"messages": [prose(20, turn)]}, THREAD)
+        assert wait_for_summaries(10)
+    assert 3 <= len(writer.requests) <= len({fit.dropped for fit in fits})

@@ -17,7 +17,7 @@ from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.models import chains
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall
 from langchain_tokenwindow.strategies.digest import digest_of
-from langchain_tokenwindow.strategies.summarize.state import read_state, write_state
+from langchain_tokenwindow.strategies.summarize.state import read_ahead, read_state, write_state
 from langchain_tokenwindow.strategies.summarize.summaries import (
     CachedSummaries,
     StoredSummaries,
@@ -140,21 +140,23 @@ class Summarize(BuiltinStrategy):
                 "a chat model and not just its name."
             )
         remembered = past.memo().get("summary", Summary())
+        ahead = read_ahead(past, self._fingerprint)
+        strategy_id = ahead.strategy_id if ahead else self._id
         return Turn(
             past=past,
             summary=closest(past, read_state(past, self._fingerprint), remembered),
-            summaries=self._summaries(past),
+            summaries=self._summaries(past, strategy_id),
             summariser=Summariser(model, self.prompt, max_tokens),
             config=turn_config(past.config),
             timeout=self.timeout,
             fingerprint=self._fingerprint,
-            strategy_id=self._id,
+            strategy_id=strategy_id,
         )
 
-    def _summaries(self, past: Past) -> Summaries:
+    def _summaries(self, past: Past, strategy_id: str) -> Summaries:
         if past.notes is not None:
             return StoredSummaries(past, self._fingerprint, past.notes)
-        return CachedSummaries(past, self._fingerprint, self.cache, self._id)
+        return CachedSummaries(past, self._fingerprint, self.cache, strategy_id)
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -18,6 +18,7 @@ from langchain_tokenwindow.strategies.summarize.jobs import (
     wait_for_change,
 )
 from langchain_tokenwindow.strategies.summarize.lease import Lease
+from langchain_tokenwindow.strategies.summarize.state import Ahead, read_ahead, write_ahead
 from langchain_tokenwindow.strategies.summarize.summaries import (
     Summaries,
     Summary,
@@ -78,7 +79,11 @@ class Turn:
         """Have the summary written in the background, unless that is done or under way."""
         past = self.past
         can_be_saved = past.notes is None or len(past.evicted) <= saved_length(past)
-        if can_be_saved and not self._is_covered:
+        begun = read_ahead(past, self.fingerprint)
+        ahead = Ahead(len(past.evicted), jobs().worker, self.strategy_id)
+        is_elsewhere = begun and begun.covers == ahead.covers and begun.process != ahead.process
+        if can_be_saved and not (self._is_covered or is_elsewhere):
+            write_ahead(past, self.fingerprint, ahead)
             yield from self._join_or_start(needed=False)
 
     @property
