@@ -19,7 +19,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langchain_tokenwindow import Relevance, RunnableWithMemory, TokenWindow
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
 from tests.providers.helpers import RULES, picture, text
-from tests.support.server import Refused, Reply
+from tests.support.server import Refused, Reply, Server
 
 SEEDS = range(int(os.environ.get("TOKENWINDOW_SEEDS", "4")))
 TURNS = 24
@@ -139,6 +139,13 @@ def script(rng, event):
     return reply
 
 
+def tighten(providers):
+    """Give the servers limits that the window can learn only from their refusals."""
+    for server in providers.servers.values():
+        server.max_pictures, server.max_bytes = 3, 60_000
+        server.window = 4500 + 1100 * (type(server) is Server)  # OpenAI's includes the reply.
+
+
 def play(providers, way, seed):
     """Play one conversation, and return the errors of the turns that should have worked."""
     rng = random.Random(f"{type(way).__name__} {seed}")
@@ -187,3 +194,11 @@ def test_no_turn_fails(providers, way, seed, tmp_path):
     assert len(refused) <= 3, refused
     assert not any(getattr(server, "lost_thinking", ()) for server in servers)
     assert not providers.servers["ollama"].truncated
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("way", [Wrapped, Remembered, Agent])
+def test_no_turn_fails_under_limits_that_no_table_lists(providers, way, seed, tmp_path):
+    tighten(providers)
+    assert play(providers, way(tmp_path), seed) == []

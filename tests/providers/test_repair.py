@@ -43,7 +43,7 @@ def test_a_compaction_block_counts_only_for_its_own_provider():
     assert not has_compaction(AIMessage([{"type": "compaction", "content": None}]))
 
 
-PARTS = [message for messages in AWKWARD.values() for message in messages]
+PARTS = [message for case in AWKWARD if case != "a function call" for message in AWKWARD[case]]
 PARTS += [CALLS, *RESULTS, AIMessage([USE]), HumanMessage([RESULT])]
 
 

@@ -1,10 +1,17 @@
 """What one real client wrote, whole or cut off anywhere, is accepted through every other."""
 
 import copy
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
-from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    ChatMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
 
 from langchain_tokenwindow.transcript.messages import whole
 from langchain_tokenwindow.transcript.repair import finish, repair_messages
@@ -92,6 +99,10 @@ AWKWARD = {
     "chat messages": [ChatMessage("Kept.", role="assistant"), ChatMessage("Hm.", role="user")],
     "odd ids": [*round_of("functions.look:0", "x" * 200, ""), AIMessage("Kept.")],
     "repeated ids": [*round_of("a", "a"), *round_of("a"), AIMessage("Kept.")],
+    "a function call": [
+        AIMessage("", additional_kwargs={"function_call": {"name": "look", "arguments": "{}"}}),
+        FunctionMessage("Kept.", name="look"),
+    ],
     "a call with no id": [AIMessage("Kept.", tool_calls=[call(None)])],
     "arguments that are not JSON": [
         AIMessage("", invalid_tool_calls=[{"name": "look", "args": "{oops", "id": "a"}]),
@@ -147,3 +158,19 @@ def test_gemini_gets_each_call_its_own_result(providers):
     again = [AIMessage("", tool_calls=[call("a")]), ToolMessage("Other.", tool_call_id="a")]
     sent = send(providers, "gemini", [HumanMessage("Go."), *round_of("a"), *again])
     assert sent.count("Result 0.") == sent.count("Other.") == 1
+
+
+@pytest.mark.parametrize("target", RULES)
+def test_the_assistant_may_speak_first(providers, target):
+    assert "Welcome." in send(providers, target, [AIMessage("Welcome."), HumanMessage("Hi.")])
+
+
+@pytest.mark.parametrize("target", ["claude", "new claude"])
+def test_system_messages_between_rounds_leave_claudes_prefix_alone(providers, target):
+    messages, server = [SystemMessage("Be brief."), HumanMessage("Go.")], providers.servers[target]
+    for id in "abc":
+        messages += [*round_of(id), SystemMessage(f"Reminder {id}.")]
+        assert f"Reminder {id}." in send(providers, target, messages)
+    for earlier, later in pairwise(server.calls):
+        assert later.body["system"] == "Be brief."
+        assert later.messages[: len(earlier.messages)] == earlier.messages

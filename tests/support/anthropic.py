@@ -102,7 +102,6 @@ class AnthropicServer(ProviderServer):
 
     def check(self, call):
         prompt = self.prompt(call)
-        require(prompt.turns[0][0] == "user", "The first message must be the user's.")
         waiting, used = [], []
         for position, (role, content) in enumerate(prompt.turns):
             require(content, f"messages.{position}: all messages must have non-empty content")

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, cast
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, ToolMessage
 from langchain_core.messages.tool import tool_call
 
 from langchain_tokenwindow.transcript.messages import whole
@@ -82,6 +82,21 @@ def with_whole_calls(reply: AIMessage, client: str) -> AIMessage:
     if (calls, invalid, content) == (reply.tool_calls, reply.invalid_tool_calls, reply.content):
         return reply
     return _with_calls(reply, calls, invalid, content)
+
+
+def with_tool_calls(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Rewrite OpenAI's older `function_call` and `FunctionMessage` as a tool call and result."""
+    rewritten = list(messages)
+    call_id = ""  # That of the last function call, for the result that follows it.
+    for position, message in enumerate(messages):
+        function = message.additional_kwargs.get("function_call")
+        if isinstance(message, FunctionMessage):
+            rewritten[position] = ToolMessage(message.content, tool_call_id=call_id)
+        elif isinstance(message, AIMessage) and function and not call_ids(message):
+            call_id = _new_id(str(function), position)
+            call = _as_call({**function, "type": "function_call", "call_id": call_id}, "")
+            rewritten[position] = _with_calls(message, [call], [], message.content)
+    return rewritten
 
 
 def with_valid_ids(messages: list[BaseMessage], rules: ProviderRules) -> list[BaseMessage]:

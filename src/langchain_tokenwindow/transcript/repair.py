@@ -27,6 +27,7 @@ __all__ = ["NO_RESULT", "ProviderRules", "finish", "is_signature_error", "repair
 NO_RESULT = calls.NO_RESULT
 NO_TEXT = "[Empty message.]"
 
+_TAKE_FUNCTION_CALLS = ("openai", "google", "other")
 _REFUSE_EMPTY_MESSAGES = ("anthropic", "google", "bedrock", "mistral")
 # Gemini takes repeated ids, but its client would give every such call the first one's result.
 _NEED_UNIQUE_IDS = ("anthropic", "google", "bedrock", "mistral", "openai-responses")
@@ -48,20 +49,20 @@ def repair_messages(
     Returns:
         The same list if it is valid as it is, or else a new one.
     """
+    if all(map(_is_plain_text, messages)):
+        return messages
     repaired: list[BaseMessage] = []
-    only_text = True
-    for message in messages:
+    takes_functions = rules.client in _TAKE_FUNCTION_CALLS
+    for message in messages if takes_functions else calls.with_tool_calls(messages):
         if _is_plain_text(message):
             repaired.append(message)
             continue
-        only_text = False
         message = foreign.with_standard_class(message, rules.client)
         if isinstance(message, AIMessage):
             repaired += _repair_reply(message, rules)
         else:
             repaired += _repair_input(message, rules)
-    if not only_text:
-        repaired = calls.with_results(calls.with_valid_ids(repaired, rules), open_ended=open_ended)
+    repaired = calls.with_results(calls.with_valid_ids(repaired, rules), open_ended=open_ended)
     return or_original(repaired, messages)
 
 
@@ -121,7 +122,7 @@ def _is_plain_text(message: BaseMessage) -> bool:
     return (
         type(message) is AIMessage
         and not (message.tool_calls or message.invalid_tool_calls)
-        and "reasoning_content" not in message.additional_kwargs
+        and message.additional_kwargs.keys().isdisjoint(("reasoning_content", "function_call"))
     )
 
 

@@ -10,7 +10,6 @@ from langchain_tokenwindow.transcript.rules import ProviderRules
 from langchain_tokenwindow.transcript.turns import (
     Block,
     inline_results,
-    leading_system,
     or_original,
 )
 
@@ -33,35 +32,35 @@ def with_valid_roles(messages: list[BaseMessage], rules: ProviderRules) -> list[
     elif rules.client in ("google", "bedrock"):
         ordered = _with_missing_turns(messages, strict=False)
     elif rules.client == "anthropic":
-        in_place = not _OLDER_CLAUDE.search(rules.name or "")
-        ordered = _system_first(messages, allow_before_reply=in_place)
+        ordered = _system_in_place(
+            messages, takes_system=not _OLDER_CLAUDE.search(rules.name or "")
+        )
     else:
         return messages
     return or_original(ordered, messages)
 
 
-def _system_first(
-    messages: list[BaseMessage], *, allow_before_reply: bool = False
-) -> list[BaseMessage]:
-    """Move system messages to the front, except, if allowed, those just before a reply."""
-    roles = list(map(role, messages))
-    start = leading_system(messages)
-    if "system" not in roles[start:]:
-        return messages
-    front = messages[:start]
-    rest: list[BaseMessage] = []
-    run: list[BaseMessage] = []  # System messages that wait to see what follows them.
-    previous = None
-    for message, current in zip(messages[start:], roles[start:], strict=True):
-        if current == "system":
-            run.append(message)
-            continue
-        stays = allow_before_reply and previous != "assistant" and current == "assistant"
-        (rest if stays else front).extend(run)
-        rest.append(message)
-        run, previous = [], current
-    (rest if allow_before_reply and previous != "assistant" else front).extend(run)
-    return front + rest
+def _system_first(messages: list[BaseMessage]) -> list[BaseMessage]:
+    return sorted(messages, key=lambda message: role(message) != "system")
+
+
+def _system_in_place(messages: list[BaseMessage], *, takes_system: bool) -> list[BaseMessage]:
+    """Send a system message in the user's role wherever Claude takes none among the turns.
+
+    Moving it to the front would change the prefix with every new one. With `takes_system`, one
+    that follows the user's side and precedes a reply keeps its role.
+    """
+    runs = [(kind, list(run)) for kind, run in groupby(messages, key=role)]
+    kinds = [kind for kind, _ in runs]
+    if kinds.count("system") == 1:
+        return messages  # The client makes that the system prompt, wherever it stands.
+    placed: list[BaseMessage] = []
+    for index, (kind, run) in enumerate(runs):
+        before_reply = kinds[index + 1 : index + 2] in ([], ["assistant"])
+        is_taken = takes_system and before_reply and kinds[index - 1] != "assistant"
+        stays = kind != "system" or index == 0 or is_taken
+        placed += run if stays else [HumanMessage(m.content, id=m.id) for m in run]
+    return placed
 
 
 def _with_missing_turns(messages: list[BaseMessage], *, strict: bool) -> list[BaseMessage]:
