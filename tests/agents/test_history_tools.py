@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from langchain_tokenwindow import TokenWindow, Truncate
 from langchain_tokenwindow.middleware import HistoryTools, TokenWindowMiddleware
 from langchain_tokenwindow.strategies.relevance.bm25 import TextIndex
+from tests.providers.helpers import Providers
 from tests.support.billing import tokens as count
 from tests.support.chats import chat, prose, tool_round
 from tests.support.server import Reply
@@ -89,6 +90,19 @@ def test_they_appear_at_the_first_cut_and_stay(server):
     roomy = agent_for(server, middleware_for(100_000))
     roomy.invoke({"messages": [*result["messages"], "More."]}, THREAD)
     assert offered(server.calls[-1]) == ["lookup", *BOTH]
+
+
+@pytest.mark.parametrize(
+    "name", ["responses", "new claude", "bedrock", "gemini", "mistral", "ollama"]
+)
+def test_each_providers_client_takes_them(name):
+    with Providers() as providers:
+        server = providers.servers[name]
+        script(server, *(("lookup", {"n": n}) for n in range(5)), search("file 0"), read(2))
+        agent = create_agent(providers.model(name), [lookup], middleware=[middleware_for()])
+        found, _, page = agent.invoke({"messages": "Go."})["messages"][-4:-1]
+    assert not server.refused and "File 0:" in found.text and "File 0:" in page.text
+    assert "omitted middle" in str(server.calls[-1].body)
 
 
 class Verdict(BaseModel):
@@ -227,7 +241,14 @@ def test_near_misses_work_and_bad_arguments_get_advice(server):
     ]
 
 
-def test_each_message_is_indexed_once(server, monkeypatch):
+@wrap_model_call
+def remind(request, handler):
+    reminder = HumanMessage(f"That is {len(request.messages)} messages so far.")
+    return handler(request.override(messages=[*request.messages, reminder]))
+
+
+@pytest.mark.parametrize("others", [[], [remind]])
+def test_each_message_is_indexed_once(server, monkeypatch, others):
     indexed, of = [], TextIndex.of
 
     def noting(texts):
@@ -235,8 +256,9 @@ def test_each_message_is_indexed_once(server, monkeypatch):
         return of(texts)
 
     monkeypatch.setattr(TextIndex, "of", noting)
-    answers(server, task("Indexed once."), [search("once")] * 4, search("river"), search("stone"))
-    assert indexed.count("Indexed once.") == 1
+    text, agent = f"Indexed once, {len(others)}.", agent_for(server, middleware_for(), *others)
+    answers(server, task(text), [search("once")] * 4, search("river"), search("stone"), agent=agent)
+    assert indexed.count(text) == 1
 
 
 def test_threads_do_not_mix(server):
@@ -283,6 +305,16 @@ def test_a_call_that_a_human_edits_leaks_nothing(server, others, expected):
     resume = Command(resume={"decisions": [{"type": "edit", "edited_action": edited}]})
     answer = agent.invoke(resume, THREAD)["messages"][-2].text
     assert expected in answer and ("ana@x.org" in answer) == (not others)
+
+
+def test_nor_does_a_reply_that_is_chosen_from_several(server):
+    @wrap_model_call
+    def first_of_two(request, handler):
+        return [handler(request), handler(request)][0]
+
+    agent = agent_for(server, first_of_two, redact_request, middleware_for())
+    (answer,) = answers(server, task("The address is ana@x.org"), search("address"), agent=agent)
+    assert "ana@x.org" not in answer
 
 
 async def test_a_plain_graph_gets_them_too(server):

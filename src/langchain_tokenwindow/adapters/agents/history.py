@@ -21,8 +21,8 @@ _SEARCH_SHARE, _MOST_FOR_A_SEARCH = 1 / 8, 1500
 _PAGE_SHARE, _MOST_FOR_A_PAGE = 1 / 5, 8000
 _FEWEST_TOKENS = 120
 _UNKNOWN_BUDGET = 8000
-_PASSAGES, _PASSAGE_TOKENS = 6, 100  # The most passages, and the fewest tokens for each.
-_CALL_CHARACTERS = 100
+_PASSAGES, _PASSAGE_TOKENS = 6, 150  # The most passages, and the fewest tokens for each.
+_CALL_SHARE, _MOST_OF_A_CALL = 1 / 60, 100  # In characters, of the arguments in a heading.
 _MOST_CHARACTERS_A_TOKEN = 8
 _NUMBER = re.compile(r"\s*#?\s*(-?\d{1,12})(?:\.0*)?\s*")
 _NOT_SEARCHED = re.compile(rf"^\[called (?:{SEARCH}|{READ}) .*|\\[\\nrt]", re.M)
@@ -122,7 +122,8 @@ class History:
             caller = next(self._transcript.find("cC", range(position), backwards=True), position)
             for call in getattr(self._transcript[caller], "tool_calls", ()):
                 if call["id"] == message.tool_call_id:
-                    called = f"<for {escape(str(call['args'])[:_CALL_CHARACTERS])}>"
+                    length = min(int(self._room * _CALL_SHARE), _MOST_OF_A_CALL)
+                    called = f"<for {escape(_start_of(str(call['args']), length))}>"
         return f"<#{position} offset={offset}>{speaker_tag(message)}{called}\n"
 
     def _closing(self, position: int, stop: int, length: int) -> str:
@@ -161,6 +162,10 @@ def shortened_positions(request: Request, cut: int, sent: Sequence[BaseMessage])
     given, unchanged = {id(message) for _, message in kept}, set(map(id, sent))
     copies = "\n".join(plain_text(message) for message in sent if id(message) not in given)
     return [at for at, m in kept if id(m) not in unchanged and plain_text(m) not in copies]
+
+
+def _start_of(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: max(length, 0)]}…"
 
 
 def _as_number(value: object) -> int | None:

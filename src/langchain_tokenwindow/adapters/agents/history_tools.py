@@ -91,17 +91,16 @@ class HistoryTools:
 
     def _answer(self, name: str, arguments: dict[str, Any], runtime: ToolRuntime[Any, Any]) -> str:
         state = runtime.state
-        private = state.get(RECEIPT) if isinstance(state, Mapping) else None
-        if answers := (private or {}).get(ANSWERS):
-            # The model was sent other messages than the state has, so those must not be read.
-            found = (text for *call, text in answers if call == [name, arguments])
-            return next(found, _CHANGED.format(arguments))
         messages = as_messages(self._messages(state))
         at = calling_reply(messages, runtime.tool_call_id)
         receipt = {} if at is None else receipt_of(messages[at])
-        return History(Request.of(messages[:at]).transcript, receipt, self.window).answer(
-            name, arguments
-        )
+        private = state.get(RECEIPT) if isinstance(state, Mapping) else None
+        if (answers := (private or {}).get(ANSWERS, ())) or receipt.get(ANSWERS):
+            # The model was sent other messages than the state has, so those must not be read.
+            found = (text for *call, text in answers if call == [name, arguments])
+            return next(found, _CHANGED.format(arguments))
+        history = History(Request.of(messages[:at]).transcript, receipt, self.window)
+        return history.answer(name, arguments)
 
 
 def _tool(name: str, schema: dict[str, Any], function: Callable[..., str]) -> BaseTool:

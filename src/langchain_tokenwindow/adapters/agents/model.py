@@ -1,7 +1,7 @@
 """An agent's model with its tools: it fits each request, and adds the history tools when due."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from langchain_tokenwindow.adapters.agents.history import NAMES, History, shorte
 from langchain_tokenwindow.adapters.agents.streaming import with_streamed_receipt
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step, bound_model, rebuild, steps
-from langchain_tokenwindow.transcript.messages import receipt_of
+from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.report import ContextBudgetError
@@ -26,26 +26,35 @@ if TYPE_CHECKING:
 OFFERED = "history_tools"
 """The key that is true on a reply's receipt if the history tools were offered."""
 ANSWERS = "history_answers"
-"""The key of the private state that holds calls to the history tools, each with its answer."""
+"""The key of the private state that holds calls to the history tools, each with its answer.
+
+It is also true on the receipt of the reply that made them.
+"""
 
 _MOST_TOOLS = 128  # OpenAI refuses a request with more.
 
 
-@dataclass(frozen=True, kw_only=True)
 class AgentStep:
     """What the model calls of one step of an agent share. Retries and fallbacks make several.
 
-    Attributes:
+    It is no dataclass, as tracing would then record all that it holds with each request.
+
+    Args:
         window: How to fit.
         history: The history tools, unless they are switched off.
         state: The private state, which the step may change. A plain graph has none.
         messages: The messages in the agent's state.
     """
 
-    window: TokenWindow
-    history: "HistoryTools | None"
-    state: dict[str, Any] | None = None
-    messages: Sequence[BaseMessage] = field(default=(), repr=False)
+    def __init__(
+        self,
+        *,
+        window: TokenWindow,
+        history: "HistoryTools | None",
+        state: dict[str, Any] | None = None,
+        messages: Sequence[BaseMessage] = (),
+    ) -> None:
+        self.window, self.history, self.state, self.messages = window, history, state, messages
 
 
 def agent_model(
@@ -143,6 +152,7 @@ class AgentModel(Runnable[LanguageModelInput, Any]):
         if not calls or step.history is None or step.state is None:
             return
         if Request.of(step.messages).transcript[:] != request.transcript[:]:
+            reply.response_metadata[RECEIPT][ANSWERS] = True  # In case that write is discarded.
             history = History(request.transcript, receipt_of(reply), step.window)
             step.state[ANSWERS] = step.state.get(ANSWERS, []) + [
                 [call["name"], call["args"], history.answer(call["name"], call["args"])]

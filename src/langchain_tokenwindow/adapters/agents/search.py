@@ -116,18 +116,20 @@ class Search:
 
     def _current_index(self) -> _Index:
         """The kept index, with any newer messages added."""
-        transcript, length = self._transcript, len(self._transcript)
-        key = transcript.key(length)
+        transcript = self._transcript
+        # What follows the last round is not kept, as middleware may add it to one request alone.
+        kept = next(transcript.find("acrAC", range(len(transcript)), backwards=True), -1) + 1
+        key = transcript.key(kept)
         with _locks_lock:
             lock = _locks.setdefault(key, RLock())
         with lock:  # Parallel calls of one reply wait for one index rather than each build one.
-            known: _Index | None = transcript.take_memo(_MEMO, length).get("index")
-            index = known if known and known.length == length else self._extended(known)
-            transcript.keep_memo(_MEMO, length, {"index": index})
-        return index
+            index = self._extended(transcript.take_memo(_MEMO, kept).get("index"), kept)
+            transcript.keep_memo(_MEMO, kept, {"index": index})
+        return self._extended(index, len(transcript))
 
-    def _extended(self, known: _Index | None) -> _Index:
-        length = len(self._transcript)
+    def _extended(self, known: _Index | None, length: int) -> _Index:
+        if known and known.length == length:
+            return known
         hits = [
             Hit(position, range(start, start + _STEP + _OVERLAP))
             for position in range(known.length if known else 0, length)
