@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import redis
-from redis.backoff import ExponentialWithJitterBackoff
+from redis.backoff import FullJitterBackoff
 from redis.client import NEVER_DECODE
 from redis.retry import Retry
 
@@ -59,7 +59,7 @@ def open_redis(url: str) -> "RedisBackend":
             url,
             socket_connect_timeout=10,
             socket_timeout=60,
-            retry=Retry(ExponentialWithJitterBackoff(base=0.05, cap=1), 2),
+            retry=Retry(FullJitterBackoff(base=0.05, cap=1), 2),
         )
     except ValueError:
         raise unreadable_url("Redis") from None
