@@ -12,15 +12,23 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        include:
+          - python: "3.11"
+            targets: lint dist test test-lowest
+          # The claude extra installs from Python 3.12 on, so these two run its tests.
+          - python: "3.12"
+            targets: dist test
+          - python: "3.13"
+            targets: dist test
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The migration tests run an earlier release from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run
-      - if: matrix.python == '3.11'
-        run: make test-lowest
+      - run: .ci/run ${{ matrix.targets }}

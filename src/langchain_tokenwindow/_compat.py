@@ -6,7 +6,9 @@ missing or no longer answers as it did, and the caller falls back to an estimate
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from importlib import import_module
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -31,7 +33,7 @@ class UpstreamError(RuntimeError):
 def _call(module: str, name: str, returns: type, /, *args: Any, **kwargs: Any) -> Any:
     """Call a private function. Its module is imported late, as that can take most of a second."""
     try:
-        result = getattr(import_module(module), name)(*args, **kwargs)
+        result = attrgetter(name)(import_module(module))(*args, **kwargs)
     except (ImportError, AttributeError, TypeError) as error:
         raise UpstreamError(f"{module}.{name}") from error
     if not isinstance(result, returns):
@@ -61,11 +63,18 @@ def responses_items(message: BaseMessage, store: bool | None) -> list[dict[str, 
 
 
 def needs_responses_api(name: str | None, settings: Mapping[str, Any]) -> bool:
-    """Whether `ChatOpenAI` picks the Responses API for this model or for one of these settings."""
-    return bool(
-        _call(_OPENAI, "_model_prefers_responses_api", bool, name)
-        or _call(_OPENAI, "_use_responses_api", bool, dict(settings))
-    )
+    """Whether `ChatOpenAI` picks the Responses API for this model or for one of these settings.
+
+    Releases differ in their choice, so the installed one is asked.
+    """
+    method = "ChatOpenAI._use_responses_api"
+    return bool(_call(_OPENAI, method, bool, _unconnected_model(name), dict(settings)))
+
+
+@lru_cache(maxsize=256)
+def _unconnected_model(name: str | None) -> object:
+    """A `ChatOpenAI` that has only a name. It needs no key and opens no client."""
+    return _call(_OPENAI, "ChatOpenAI.model_construct", object, model_name=name)
 
 
 def response_format(schema: Any, *, strict: bool | None = None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 Most tests count words in place of tokens, so that each figure can be worked out by hand.
 """
 
-from importlib.util import find_spec
+import sys
 
 import pytest
 from langchain_anthropic import ChatAnthropic
@@ -245,7 +245,7 @@ def test_scaling_comes_near_the_real_tokenizer(rule, text, real):
     assert scaling.scaled(rule).count(text) == pytest.approx(real, rel=0.15)
 
 
-@pytest.mark.skipif(not find_spec("ctok"), reason="needs the claude extra, on Python 3.12 or later")
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the claude extra needs Python 3.12")
 def test_the_claude_extra_gives_the_counts_that_ctok_documents():
     models = (SONNET, "claude-opus-4-7", "claude-sonnet-5")
     assert [TokenCounter(model).count("hello, world") for model in models] == [10, 15, 10]

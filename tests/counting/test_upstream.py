@@ -40,7 +40,6 @@ def break_helper(monkeypatch, module, name, changed):
         ("_convert_message_to_dict", {}),
         ("_convert_from_v1_to_chat_completions", {}),
         ("_construct_responses_api_input", {"use_responses_api": True}),
-        ("_model_prefers_responses_api", {}),
         ("_use_responses_api", {}),
         ("_convert_to_openai_response_format", {"response_format": Person.model_json_schema()}),
     ],
@@ -53,7 +52,8 @@ def test_a_count_stays_close_and_is_not_exact(monkeypatch, name, settings, chang
 
     right, exact = measure()
     assert exact
-    break_helper(monkeypatch, base, name, changed)
+    owner = base.BaseChatOpenAI if name == "_use_responses_api" else base
+    break_helper(monkeypatch, owner, name, changed)
     total, exact = measure()
     assert not exact
     assert total == pytest.approx(right, rel=0.05)

@@ -55,7 +55,7 @@ BINDINGS = {
     "schema": lambda m: m.with_structured_output(Person.model_json_schema()),
     "calling": lambda m: m.with_structured_output(Person, method="function_calling"),
     "json": lambda m: m.with_structured_output(None, method="json_mode"),
-    "both": lambda m: m.bind_tools([weather], response_format=Person),
+    "both": lambda m: m.bind_tools([weather], response_format=Person, strict=True),
     "format": lambda m: m.bind(response_format=FORMAT),
     "wrapped": lambda m: (
         m.bind_tools([weather])

@@ -195,7 +195,7 @@ def test_a_wrong_type_is_named(mistake):
         mistake()
 
 
-@pytest.mark.parametrize("name", ["gpt-4", "gpt-5", "deepseek-chat"])
+@pytest.mark.parametrize("name", ["gpt-4-0613", "gpt-5", "deepseek-chat"])
 def test_a_model_that_is_switched_leaves_the_first_ones_profile_behind(server, name):
     llm, limits = server.openai("gpt-4o"), TokenCounter(server.openai(name)).limits
     configured = llm.configurable_fields(model_name=ConfigurableField("name"))

@@ -12,6 +12,7 @@ from langchain_openai import ChatOpenAI
 from benchmarks import catalogue
 from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.models.names import normalise
+from tests.support.versions import needs
 
 
 def spec(model, **settings):
@@ -48,6 +49,7 @@ def test_limits(name, limits):
     assert spec(name).limits == limits
 
 
+@needs("langchain-openai", "1.8.8", "comes with profiles that have since been corrected")
 def test_no_limit_is_above_langchains_own():
     assert list(catalogue.disagreements(catalogue.from_profiles())) == []
 

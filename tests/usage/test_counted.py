@@ -16,6 +16,7 @@ from PIL import Image
 from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.usage import TokenUsageCallbackHandler
 from tests.support.server import Reply
+from tests.support.versions import needs
 from tests.usage.calls import ANSWER, QUESTION, WAYS, WEATHER, billed, count, start, tokens
 from tests.usage.odd_server import chat_events
 from tests.usage.test_reported import Scripted
@@ -105,6 +106,7 @@ def test_the_caller_may_change_its_list_during_the_stream(server, usage, config)
     assert tokens(usage.total) == billed(server)
 
 
+@needs("langchain-openai", "1.8.8", "passes on no sign of a streamed refusal")
 def test_a_refusal_is_counted(server, usage, config):
     words = ["I'm", " sorry", ",", " I", " can't", "."]
     refusal = {"role": "assistant", "content": None, "refusal": "".join(words)}

@@ -25,8 +25,14 @@ def test_a_long_prompt_is_priced_at_its_tier_call_by_call(usage):
 
 
 def test_the_tier_that_served_the_call_sets_its_price(server, usage, config):
+    reported = {
+        "prompt_tokens": 1000,
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens": 100,
+        "completion_tokens_details": {"reasoning_tokens": 0},
+    }
     for tier in ("flex", "default", "priority"):
-        server.send_usage({"prompt_tokens": 1000, "completion_tokens": 100}, service_tier=tier)
+        server.send_usage(reported, service_tier=tier)
         list(server.openai("gpt-5.4", service_tier="priority").stream(QUESTION, config))
     for call in usage.calls:
         counts = genai_prices.Usage(input_tokens=1000, output_tokens=100)

@@ -91,14 +91,15 @@ def _uses_responses(name: str | None, settings: Mapping[str, Any]) -> bool:
     """Whether `ChatOpenAI` would send a call with these settings to the Responses API."""
     if isinstance(chosen := settings.get("use_responses_api"), bool):
         return chosen
-    tools = [tool for tool in settings.get("tools") or () if isinstance(tool, dict)]
     # A bare JSON schema has a type too, but `bind_tools` makes a function of it.
-    built_in = [tool for tool in tools if tool.get("type") != "object"]
+    tools = [
+        tool if isinstance(tool, dict) and tool.get("type") != "object" else {"type": "function"}
+        for tool in settings.get("tools") or ()
+    ]
     return bool(
         settings.get("output_version") == "responses/v1"
         or settings.get("use_previous_response_id")
-        or ((name or "").lower().startswith("gpt-6") and settings.get("tools"))
-        or _compat.needs_responses_api(name, {**settings, "tools": built_in})
+        or _compat.needs_responses_api(name, {**settings, "tools": tools})
     )
 
 

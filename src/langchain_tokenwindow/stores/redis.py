@@ -60,6 +60,7 @@ def open_redis(url: str) -> "RedisBackend":
             socket_connect_timeout=10,
             socket_timeout=60,
             retry=Retry(FullJitterBackoff(base=0.05, cap=1), 2),
+            retry_on_error=[redis.ConnectionError, redis.TimeoutError],
         )
     except ValueError:
         raise unreadable_url("Redis") from None

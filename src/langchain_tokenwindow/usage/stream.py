@@ -82,8 +82,8 @@ class Stream:
                 delta = event["delta"]
                 self._add(self.text, delta.get("text"))
                 self._add(self.thinking, delta.get("reasoning"))
-                if delta.get("args") and event["index"] in self._open_calls:
-                    self._add_call(event["index"], None, None, delta["args"])
+                if event["index"] in self._open_calls:
+                    self._add_arguments(event["index"], delta)
             case "content-block-start":
                 block = event["content"]
                 self.block_types |= block_types([block])
@@ -147,6 +147,14 @@ class Stream:
         self._add(self.thinking, extra.get("reasoning_content"))
         if call := extra.get("function_call"):
             self._add_call("function_call", None, call.get("name"), call.get("arguments"))
+
+    def _add_arguments(self, index: object, delta: Mapping[str, Any]) -> None:
+        """A delta holds the next piece of a call's arguments, or in `fields` all of them so far."""
+        _, arguments = self._open_calls[index]
+        if isinstance(so_far := delta.get("fields", {}).get("args"), str):
+            self._add(arguments, so_far[sum(map(len, arguments)) :])
+        else:
+            self._add(arguments, delta.get("args"))
 
     def _add_call(self, index: object, id_: object, name: str | None, piece: str | None) -> None:
         known_id, arguments = self._open_calls.get(index, (None, None))
