@@ -1,7 +1,8 @@
 """`WindowedChatHistory`, and moving over from `RunnableWithMessageHistory`."""
 
+import asyncio
+
 import pytest
-from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, SystemMessage
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import ConfigurableFieldSpec, RunnableLambda
@@ -14,22 +15,12 @@ from langchain_tokenwindow import (
     TokenWindow,
     WindowedChatHistory,
 )
+from tests.memory.histories import Own
 from tests.support.chats import MODEL, Scripted, chat, count, prose, session, text_of, tool_round
 
 PROMPT = ChatPromptTemplate([("placeholder", "{history}"), ("human", "{input}")])
 WINDOW = TokenWindow(MODEL, max_input_tokens=400)
 deprecated = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-class Own(BaseChatMessageHistory):
-    def __init__(self, messages=()):
-        self.messages = list(messages)
-
-    def add_messages(self, messages):
-        self.messages += messages
-
-    def clear(self):
-        self.messages = []
 
 
 async def test_the_view_fits_and_the_transcript_is_whole(tmp_path):
@@ -109,6 +100,34 @@ async def test_a_write_in_mid_run_does_not_confuse_the_old_class(turns):
     await chain.ainvoke("second", session())
     saved = [message.content for message in history.transcript[2 * turns :]]
     assert [text for text in saved if "other" not in text] == ["first", "OK", "second", "OK"]
+
+
+@deprecated
+@pytest.mark.parametrize("how", ["invoke", "stream", "ainvoke", "astream"])
+async def test_overlapping_runs_of_the_old_class_each_save_their_own_turn(how):
+    history, model = WindowedChatHistory("ana", WINDOW), Scripted(reply=prose(20))
+    chain = RunnableWithMessageHistory(model, lambda session_id: history)
+    asked = [f"q{turn}" for turn in range(24)]
+
+    async def ask(text):
+        if how == "astream":
+            return [chunk async for chunk in chain.astream(text, session())]
+        if how == "ainvoke":
+            return await chain.ainvoke(text, session())
+        return await asyncio.to_thread(lambda: list(getattr(chain, how)(text, session())))
+
+    for start in range(0, 24, 6):
+        await asyncio.gather(*map(ask, asked[start : start + 6]))
+    saved = [message.content for message in history.transcript]
+    assert sorted(saved[::2]) == sorted(asked) and saved[1::2] == [model.reply] * 24
+    assert len(history.messages) == len(list(history.messages)) > 0
+
+
+def test_nested_parts_of_the_view_are_copies():
+    history = WindowedChatHistory("ana", WINDOW)
+    history.add_messages([HumanMessage([{"type": "text", "text": "Hi"}]), AIMessage("Hello.")])
+    history.messages[0].content[0]["text"] = "Changed."
+    assert history.messages[0].text == "Hi"
 
 
 async def test_a_users_own_history_function_keeps_working():

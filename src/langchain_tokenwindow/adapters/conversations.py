@@ -149,7 +149,9 @@ class _InStore(Conversation):
     ) -> Steps[bool]:
         yield from ()
         store = self._store
-        if not store.save_turn(self._id, messages, epoch=epoch, replace_from=replace_from):
+        if not store.save_turn(
+            self._id, messages, epoch=epoch, replace_from=replace_from, times=times
+        ):
             return False
         note_figures(store, self._id, epoch, messages, count)
         return True

@@ -88,6 +88,7 @@ def held_lesson(transcript: Transcript) -> Learned | None:
         lesson = json.loads(notes.get([_LESSON])[0] or "{}")
     else:
         lesson = transcript.take_memo(_LESSON, len(transcript))
+        transcript.keep_memo(_LESSON, len(transcript), lesson)
     if not lesson or lesson["at"] != transcript.key(len(transcript)):
         return None
     return Learned.read(lesson["learned"])

@@ -35,6 +35,7 @@ class OwnTranscript(ListTranscript):
     """
 
     shared = True
+    epoch = ""
 
     def __init__(self, messages: list[BaseMessage], name: Hashable = None) -> None:
         super().__init__(messages)

@@ -71,7 +71,7 @@ class Placement:
         early: The latest fit that was made ahead of the model.
         answer: What the models have answered.
         sent: What became of `added` on the way.
-        changes_history: Whether a step ahead of the prompt is known to change the history.
+        changes_history: Whether a step ahead of the prompt was seen to change the history.
     """
 
     def __init__(
@@ -94,12 +94,12 @@ class Placement:
         self.history, self.answer = History(), Answer()
         self.early: EarlyFit | None = None
         self.sent = SentInput(self.added, given.input_key)
-        self.changes_history = not layout.direct and any(
-            receipt_of(message).get(CHANGES_HISTORY) for message in transcript[-8:]
-        )
+        self.changes_history = False
         self._fitted_first = given.takes_history and (
-            self.changes_history or not layout.can_follow(given.history_key)
+            not layout.can_follow(given.history_key)
+            or any(receipt_of(message).get(CHANGES_HISTORY) for message in transcript[-8:])
         )
+        self._passed = self.added  # What holds the turn's messages when the chain gets them.
         self._handed: list[BaseMessage] = []  # The very list that the chain is given.
         self._contents: list[Any] = []
         self._awaiting_fit: dict[int, tuple[PromptValue, Request]] = {}
@@ -115,8 +115,9 @@ class Placement:
             return value
         if self._fitted_first or not self._layout.direct:
             yield from self._fit_before_chain()
-        has_added = self._fitted_first or not given.merged
-        self._handed = self.history if has_added else [*self.history, *self.added]
+        self._handed = self.history
+        if given.merged and not self._fitted_first:
+            self._handed = [*self.history, *self.added]
         self._contents = [message.content for message in self._handed]
         key = given.history_key
         return self._handed if key is None else {**value, key: self._handed}
@@ -132,7 +133,8 @@ class Placement:
         if key in step.slots:
             start = prompts.placeholder_position(prompt, key, values, len(messages))
             examples = max(start - leading_system(messages), 0)
-            if self._fitted_first or not self._is_unchanged(values.get(key)):
+            self.changes_history |= (changed := not self._is_unchanged(values.get(key)))
+            if changed or self._fitted_first:
                 return self._pass_on(step, values, value, examples)
             after = self._restored(messages[start + (len(self.history) if key in values else 0) :])
             before = messages[:start]
@@ -142,7 +144,7 @@ class Placement:
         else:
             return _with_messages(value, self._restored(messages))
 
-        self.sent.through_prompt(prompt, values, [*before, *after])
+        self.sent.through_prompt(prompt, values, self._passed, [*before, *after])
         request = self._request(before, after, partial=step.model is None)
         if step.leads_to_model:
             self._awaiting_fit[id(value)] = value, request
@@ -208,20 +210,25 @@ class Placement:
         elif self._question:  # Tool results, by contrast, continue the last stored turn.
             fields |= {"turn_start": len(self._transcript), "question": self._question}
         request = self._conversation.request(prompt, self._transcript, added, **fields)
+        budget = 0
         while True:
             call = self._early_call(window, request, model)
             fit = yield from call.fit()
-            self.early = EarlyFit(call, [*fit.messages[len(prompt) :], *self.added])
+            self._passed = fit.messages[len(prompt) :] if added else self.added
+            self.early = EarlyFit(call, self._passed)
             history = history_of(call, request.transcript, len(prompt))
             if not as_text or not history:
                 return history
             # Many short lines, or many brackets, take more tokens as text than as messages.
             counter = call.fitted.planner.counter
             text, tokens = counter.text(str(history)), sum(counter.messages(history))
-            if fit.tokens - tokens + text <= fit.budget:
+            budget, rest = budget or fit.budget, fit.tokens - tokens
+            if rest + text <= budget:
                 return history.escaped()
-            room = (fit.budget - fit.tokens + tokens) * tokens // text
-            window = with_options(window, max_input_tokens=max(fit.tokens - tokens + room, 1))
+            # In whole eighths where that leaves any, so that the cut holds still between turns.
+            most = max(rest + (budget - rest) * tokens // text, 1)
+            stepped = most - most % max(budget // 8, 1)
+            window = with_options(window, max_input_tokens=stepped if stepped > rest else most)
 
     def _early_call(self, window: TokenWindow, request: Request, model: Step | None) -> Call:
         """A fit for a model that comes later. If that can be seen, it reports for both fits."""
@@ -235,7 +242,7 @@ class Placement:
             model = next(iter(layout.models), None)
         settings: dict[str, Any] = {}
         if model is not None and model is layout.models[0]:
-            bound = bound_model(layout.chain)
+            bound = bound_model(layout.chain, self._config)
             if bound and isinstance(bound.model, BaseChatModel):
                 model = bound.model
                 settings = {name: value for kw in bound.bindings for name, value in kw.items()}
@@ -248,7 +255,7 @@ class Placement:
         prompt, key = step.prompt, self._given.history_key or ""
         history = values[key]
         in_system = prompts.in_system_message(prompt, key)
-        if history is self._handed or history == str(self._handed):
+        if self._is_unchanged(history) or history == str(self._handed):
             bare = prompt.format_prompt(**{**values, key: MOVED if in_system else ""}).to_messages()
             bare = with_quoted_history(bare, "") if in_system else bare
             if self._layout.direct or not self._has_room(bare, str(history), step.model):
@@ -275,12 +282,10 @@ class Placement:
     ) -> PromptValue:
         """Leave a prompt with the history that the chain gave it."""
         messages = self._restored(value.to_messages())
-        self.sent.through_prompt(step.prompt, values, messages)
-        is_news = not (self._fitted_first or self._layout.direct)
-        self.changes_history |= is_news
+        self.sent.through_prompt(step.prompt, values, self._passed, messages)
         if self.early:
-            missed = is_news and self.early.call.fitted.fit.dropped
-            warning = _NO_STRATEGY if missed else None
+            missed = self.changes_history and not self._fitted_first
+            warning = _NO_STRATEGY if missed and self.early.call.fitted.fit.dropped else None
             self.early = EarlyFit(
                 self.early.call, list(map(copy_message, messages)), examples, warning
             )

@@ -284,12 +284,13 @@ class RunnableWithMemory(Runnable[Any, Any]):
         given, options = self._layout.read(input), dict(config["configurable"])
         ids = {field.id: options.pop(field.id) for field in self._id_fields}
         conversation = open_conversation(self._source, ids, options.get("owner"))
-        epoch = conversation.begin()
+        epoch = conversation.begin() if conversation.owner else ""
         yield from save_stopped_turns(conversation)
         rewind_to = options.get("rewind_to")
         transcript = yield from conversation.load(rewind_to)
-        if getattr(transcript, "epoch", epoch) != epoch:
-            conversation.check_owner()  # It was cleared just now, and may have a new owner.
+        if epoch != transcript.epoch:
+            conversation.check_owner()  # If it was cleared just now, it may have a new owner.
+        epoch = epoch or transcript.epoch or conversation.begin()
         length = len(transcript)
 
         placement = Placement(self._layout, self.window, given, conversation, transcript, config)

@@ -6,6 +6,7 @@ only adds to the question changes nothing here, and what it added is never kept.
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -16,6 +17,7 @@ from langchain_tokenwindow.transcript.sent import as_given, with_sent
 from langchain_tokenwindow.transcript.turns import last_question
 
 _WORD = re.compile(r"\w+")
+_REMOVED = "[Left out.]"
 
 
 class SentInput:
@@ -50,9 +52,13 @@ class SentInput:
         return [given if sent is given else with_sent(given, sent.content) for given, sent in pairs]
 
     def through_prompt(
-        self, prompt: Prompt, values: Mapping[str, Any], rendered: Sequence[BaseMessage]
+        self,
+        prompt: Prompt,
+        values: Mapping[str, Any],
+        before: Sequence[BaseMessage],
+        rendered: Sequence[BaseMessage],
     ) -> None:
-        """Follow the input into a prompt's variables, which shows it apart from the template."""
+        """Follow the input into a prompt's variables, which show it apart from the template."""
         named = self._key in variables(prompt)
         if self.followed and not named:
             return  # A later prompt, such as one that translates the answer.
@@ -62,14 +68,16 @@ class SentInput:
         asked = self._given[-1]
         if texts and len(self._given) == 1 and (named or not _holds(rendered, asked)):
             rendered = [HumanMessage(max(texts, key=lambda text: _likeness(text, asked.text)))]
-        self.through_steps(self._given, rendered)
+        self.through_steps(self._given if texts else before, rendered)
 
     def through_calls(
         self, before: Sequence[BaseMessage], requests: Sequence[Sequence[BaseMessage]]
     ) -> None:
         """Follow the input into a function's model calls, any of which may be the one to answer."""
-        has_all = (request for request in requests if all(_holds(request, m) for m in self._sent))
-        self.through_steps(before, next(has_all, requests[0]))
+        if question := self.question:
+            # Only the question is followed, as a window inside the function may clip the rest.
+            request = next((r for r in requests if _holds(r, question)), requests[0])
+            self.through_steps([m for m in before if _holds([m], question)][-1:], request)
 
     def through_steps(self, before: Sequence[BaseMessage], after: Sequence[BaseMessage]) -> None:
         """Follow the input through steps that were given `before`, and passed on `after`."""
@@ -79,10 +87,10 @@ class SentInput:
                 continue
             # What `before` lacks was clipped or evicted by the window, not by a step.
             holder = next((old for old in reversed(before) if _holds([old], message)), None)
-            if holder is not None and after:
+            if holder is not None:
                 later = sum(role(other) == role(message) for other in sent[index + 1 :])
                 alike = [new for new in after if role(new) == role(message)]
-                new = alike[-1 - later] if later < len(alike) else after[-1]
+                new = alike[-1 - later] if later < len(alike) else HumanMessage(_REMOVED)
                 sent[index] = message.model_copy(update={"content": _part(message, holder, new)})
         self._sent = sent
 
@@ -109,26 +117,31 @@ def _part(message: BaseMessage, holder: BaseMessage, new: BaseMessage) -> str | 
         return [block for block in new.content if block not in added]
     asked, text = str(message.text).strip(), str(new.text)
     before, _, after = holder.text.partition(asked) if asked else ("", "", "")
-    if not (text.startswith(before) and text.endswith(after)):  # The step changed those too.
-        return (
-            _closest_lines(text, asked)
-            .removeprefix(before.rpartition("\n")[2])
-            .removesuffix(after.partition("\n")[0])
-        )
-    return _closest_lines(text[len(before) : len(text) - len(after)], asked)
+    if text.startswith(before) and text.endswith(after):
+        return _closest(text[len(before) : len(text) - len(after)], asked)
+    # The step changed the template's text too, so only what shares a line with it is known.
+    line = _closest(text, asked).removeprefix(before.rpartition("\n")[2])
+    return line.removesuffix(after.partition("\n")[0])
 
 
-def _closest_lines(text: str, asked: str) -> str:
-    """As many lines of a text as `asked` has, leaving out any context that a step put around it."""
-    lines, length = text.strip().split("\n"), asked.count("\n") + 1
-    words = set(_WORD.findall(asked))
-    shares = [_share(line, words) for line in lines]
-    best, start, score = 0.0, 0, 0.0
-    for stop, share in enumerate(shares, 1):
-        score += share - (shares[stop - 1 - length] if stop > length else 0)
-        if stop <= length or score >= best:
-            best, start = score, max(stop - length, 0)
-    return "\n".join(lines[start : start + length])
+def _closest(text: str, asked: str) -> str:
+    """The part of a text that is most like `asked`, without any context that a step put by it."""
+    words = _WORD.findall(asked)
+    text = "".join(_best_run(text.strip().splitlines(True), len(asked.splitlines()), {*words}))
+    pieces, most = re.findall(r"\S+\s*", text), 2 * len(words) + 16
+    if words and len(pieces) > most:  # The context is on the question's own line.
+        text = "".join(_best_run(pieces, most, {*words}))
+        start, stop = text.find(words[0]), text.rfind(words[-1])
+        text = text[max(start, 0) : None if stop < start or stop < 0 else stop + len(words[-1])]
+    return text.strip()
+
+
+def _best_run(pieces: list[str], length: int, words: set[str]) -> list[str]:
+    """The run of that many pieces that has most in common with some words. The last wins a tie."""
+    totals = [0.0, *accumulate(_share(piece, words) for piece in pieces)]
+    starts = reversed(range(len(pieces) - length + 1))
+    start = max(starts, key=lambda at: round(totals[at + length] - totals[at], 6), default=0)
+    return pieces[start : start + max(length, 1)]
 
 
 def _likeness(text: str, asked: str) -> tuple[float, int]:

@@ -59,8 +59,8 @@ class Turn:
 
     def show(self, chunk: Any) -> Any:
         """Note a chunk that the reader is about to get. The first message gets the receipt."""
-        if isinstance(chunk, AIMessageChunk):
-            if not self._has_receipt:
+        if isinstance(chunk, AIMessage):
+            if not (self._has_receipt and isinstance(chunk, AIMessageChunk)):
                 chunk, self._has_receipt = self._stamped(chunk), True
             elif RECEIPT in chunk.response_metadata:  # Merging would add the two receipts up.
                 metadata = {k: v for k, v in chunk.response_metadata.items() if k != RECEIPT}
@@ -101,11 +101,11 @@ class Turn:
     def _finish(self, output: Any) -> Steps[Any]:
         try:
             added, reply = self._messages(output, complete=True)
+            if self._model_is_hidden and self._placement.early and reply:
+                yield from self._placement.early.answered(reply[-1])
             yield from self.record.finish((added, reply))
         finally:
             self.record.close()
-        if self._model_is_hidden and self._placement.early and reply:
-            yield from self._placement.early.answered(reply[-1])
         return output
 
     @property

@@ -4,15 +4,16 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from langchain_core.language_models import LanguageModelInput
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.streamed_receipt import with_streamed_receipt
 
 if TYPE_CHECKING:
     from langchain_tokenwindow.window.token_window import TokenWindow
@@ -108,9 +109,18 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
 
     def _invoke(self, input: Any, config: RunnableConfig | None, options: Any) -> Steps[Any]:
         call = self._call(input, config, options)
+        config = config if config and "callbacks" in config else ensure_config(config)
+
+        def model() -> Step:
+            # A graph's stream, or astream_events, gets the reply from callbacks before it returns.
+            watched = getattr(config["callbacks"], "handlers", None)
+            if watched and isinstance(self.model, BaseChatModel):
+                return with_streamed_receipt(self.model, call.fitted.receipt)
+            return self.model
+
         reply = yield from call.send(
-            lambda messages: self.model.invoke(messages, config, **options),
-            lambda messages: self.model.ainvoke(messages, config, **options),
+            lambda messages: model().invoke(messages, config, **options),
+            lambda messages: model().ainvoke(messages, config, **options),
         )
         reply = call.stamp(reply)
         yield from self._answered(call, [reply])

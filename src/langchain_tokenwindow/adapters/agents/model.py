@@ -10,7 +10,6 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
 from langchain_tokenwindow.adapters.agents.history import NAMES, History, shortened_positions
-from langchain_tokenwindow.adapters.agents.streaming import with_streamed_receipt
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step, bound_model, rebuild, steps
 from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
@@ -18,6 +17,7 @@ from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.report import ContextBudgetError
 from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.streamed_receipt import with_streamed_receipt
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 if TYPE_CHECKING:
