@@ -46,6 +46,11 @@ def write_version_1(url):
                 client.hset(f"tokenwindow:conversation:{slot}", mapping=fields)
 
 
+def without_generated_ids(messages):
+    """The fixture has ids that LangChain generated, which only its newer releases ignore in ==."""
+    return [m.model_copy(update={"id": None}) if str(m.id)[:3] == "lc_" else m for m in messages]
+
+
 def contents(url):
     if url.startswith("redis"):
         with redis.from_url(url) as client:

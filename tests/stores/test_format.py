@@ -7,7 +7,7 @@ import redis
 
 from langchain_tokenwindow.stores import Listing, StoreError, open_store
 from tests.stores.helpers import turn
-from tests.stores.raw import connect, contents, write_version_1
+from tests.stores.raw import connect, contents, without_generated_ids, write_version_1
 from tests.stores.samples import EVERYTHING
 
 
@@ -19,11 +19,11 @@ def test_version_1_is_read_and_continued(url):
         Listing("ana", 8, written),
         Listing("会話 1", 2, written),
     ]
-    assert store.read("会話 1").messages == turn(1)
+    assert without_generated_ids(store.read("会話 1").messages) == turn(1)
     epoch = store.append("ana", turn(2))
     store.put_notes("ana", epoch, {"summary": b"no newer"}, rank=3)
     page = store.read("ana")
-    assert page.messages == EVERYTHING + turn(2)
+    assert without_generated_ids(page.messages) == EVERYTHING + turn(2)
     assert [time is None for time in page.times] == [True] * 8 + [False] * 2
     assert store.get_notes("ana", epoch, ["summary"]) == [b"\x00short"]
 

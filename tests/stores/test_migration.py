@@ -16,7 +16,7 @@ import sqlalchemy
 
 from langchain_tokenwindow.stores import StoreError, engine, open_store, schema, sqlite
 from tests.stores.helpers import fork, run_processes, turn, turns_in
-from tests.stores.raw import connect, contents, write_version_1
+from tests.stores.raw import connect, contents, without_generated_ids, write_version_1
 from tests.stores.samples import EVERYTHING
 
 LAST_OF_FORMAT_1 = "b84c314"
@@ -24,6 +24,9 @@ OLD_WORKER = """
 import sys
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_tokenwindow import open_store
+from redis import backoff
+
+backoff.ExponentialWithJitterBackoff = backoff.FullJitterBackoff  # redis 5 lacks the first.
 
 def turn(name):
     return [HumanMessage(f"Q {name}"), AIMessage(f"A {name}")]
@@ -121,8 +124,9 @@ def test_workers_that_open_it_together_upgrade_it_once(url):
     write_version_1(url)
     run_processes(lambda number: open_store(url).append("会話 1", turn(number + 2)), 8)
     store = open_store(url)
-    assert sorted(turns_in(store.read("会話 1").messages)) == list("123456789")
-    assert store.read("ana").messages == EVERYTHING
+    messages = without_generated_ids(store.read("会話 1").messages)
+    assert sorted(turns_in(messages)) == list("123456789")
+    assert without_generated_ids(store.read("ana").messages) == EVERYTHING
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "sqlite-engine", "postgres"])
@@ -160,7 +164,7 @@ def test_an_upgrade_that_is_killed_at_any_step_changes_nothing(new_url, kind):
         assert contents(url) == before
     assert (process.exitcode, last_step > 10) == (0, True)
     with open_store(url) as store:
-        assert store.read("ana").messages == EVERYTHING
+        assert without_generated_ids(store.read("ana").messages) == EVERYTHING
 
 
 def test_a_format_1_backup_that_is_restored_under_a_worker_is_upgraded(tmp_path):
@@ -172,7 +176,7 @@ def test_a_format_1_backup_that_is_restored_under_a_worker_is_upgraded(tmp_path)
         sqlite3.Connection.backup(backup, database)
     with pytest.raises(StoreError):
         store.read("ana")
-    assert store.read("ana").messages == EVERYTHING
+    assert without_generated_ids(store.read("ana").messages) == EVERYTHING
 
 
 @pytest.mark.parametrize("driver", ["url", "psycopg2"])
@@ -197,5 +201,7 @@ def test_a_role_that_may_not_alter_tables_is_told_what_to_run(postgres_server, v
         store.append("ana", turn(1))
         store.update("ana", owner="ana")
         store.fork("ana", "copy")
-        assert store.read("copy").messages == (EVERYTHING if version else []) + turn(1)
+        assert without_generated_ids(store.read("copy").messages) == (
+            EVERYTHING if version else []
+        ) + turn(1)
         assert store.erase("ana") == 2
