@@ -124,7 +124,7 @@ class TextIndex:
 
         places = np.full(len(names), -1)
         places[used] = np.arange(len(used))
-        kept = places[hits.term] >= 0
+        kept = np.flatnonzero(places[hits.term] >= 0)
         term, row, times = hits.term[kept], hits.row[kept], hits.times[kept]
         gains = weights[term] * times / (times + self._damping[row])
         return Match(

@@ -156,9 +156,11 @@ def _named_days(past: Past, times: NDArray[np.float64], query: Query) -> tuple[F
 def _nearby(match: Match) -> Floats:
     """The weight of the terms that each message has, together with the messages around it."""
     scores, reach = np.zeros_like(match.scores), len(_NEARBY) // 2
+    among = np.flatnonzero(match.hits.term < _NEARBY_TERMS)
+    found, rows = match.hits.term[among], match.hits.row[among]
     for term, weight in enumerate(list(match.weights.values())[:_NEARBY_TERMS]):
         present = np.zeros_like(scores)
-        present[match.hits.row[match.hits.term == term]] = 1
+        present[rows[found == term]] = 1
         density = np.convolve(present, _NEARBY)[reach:-reach]
         density /= density + 0.5
         scores += np.multiply(density, weight, out=density)
