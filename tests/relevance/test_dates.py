@@ -132,6 +132,13 @@ def test_a_repeat_is_quoted_on_the_day_that_is_asked_about():
     assert "<date 2023-05-04 Thursday>\n<user>I ran." in fit.messages[-1].text
 
 
+def test_a_days_repeats_do_not_fill_the_allowance():
+    day = [said("OK.", "2023-05-30T10:00")] * 200
+    day[100] = said("The boiler broke down.", "2023-05-30T10:00")
+    fit = window().fit([*day, *chat(30), said("What happened yesterday?", TIME)])
+    assert recalled(fit) == ["The boiler broke down.", "OK."]
+
+
 @pytest.mark.parametrize(("zone", "dish"), [("UTC", 26), ("Asia/Tokyo", 25)])
 def test_days_are_those_of_the_conversations_zone(zone, dish):
     worker = Worker(InMemoryStore(), Relevance(max_tokens=70))

@@ -4,6 +4,7 @@ from hashlib import blake2b
 
 import numpy as np
 import pytest
+from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_openai import OpenAIEmbeddings
 
@@ -156,3 +157,15 @@ async def test_turns_that_wait_for_embeddings_hold_no_threads():
     fits = await asyncio.gather(*(fitter.afit([*history, f"{DOG} {n}"]) for n in range(turns)))
     assert all(PUPPY in recalled(fit) and not fit.warnings for fit in fits)
     assert max(waiting) - before < 50
+
+
+async def test_a_model_with_no_async_form_stays_off_the_loops_default_pool():
+    threads = set()
+
+    class Blocking(DeterministicFakeEmbedding):
+        def embed_query(self, text):
+            threads.add(threading.current_thread())
+            return super().embed_query(text)
+
+    assert not (await window(Relevance(Blocking(size=8))).afit([*HISTORY, DOG])).warnings
+    assert threads and all(thread.daemon for thread in threads)

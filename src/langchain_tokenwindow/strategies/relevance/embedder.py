@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,13 +76,19 @@ class Embedder:
         return True
 
     def _embed(self, texts: list[str]) -> Steps[list[list[float]]]:
-        twins = self.model.embed_documents, self.model.aembed_documents
-        return bridge.call(*twins, texts, timeout=self.timeout)
+        return self._call("embed_documents", texts)
 
     def _embed_query(self, text: str) -> Steps[bytes]:
-        twins = self.model.embed_query, self.model.aembed_query
-        vector = yield from bridge.call(*twins, _input(text), timeout=self.timeout)
+        vector = yield from self._call("embed_query", _input(text))
         return _encode([vector], (1, len(vector)))[0]
+
+    def _call(self, method: str, given: str | list[str]) -> Steps[Any]:
+        """Call one of the model's methods, or its async twin for an async caller."""
+        blocking, awaitable = getattr(self.model, method), getattr(self.model, f"a{method}")
+        if getattr(type(self.model), f"a{method}") is getattr(Embeddings, f"a{method}"):
+            # LangChain's own twin would fill the loop's default pool, which other turns need.
+            awaitable = partial(bridge.offload_slow, blocking)
+        return bridge.call(blocking, awaitable, given, timeout=self.timeout)
 
     def _prefix(self, source: Source) -> Steps[str]:
         """Where this model's vectors are in a conversation's notes.

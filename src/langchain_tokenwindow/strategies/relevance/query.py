@@ -16,7 +16,7 @@ from .words import FILLERS, POINTERS
 _LOOK_BACK = 32
 _FILLERS = frozenset(terms(FILLERS))
 _REPLY_WEIGHT = 0.25  # Of the terms that come from a reply or a tool, against the user's own.
-_LATEST_MESSAGES = 6
+_LATEST_MESSAGES = 16
 _CHARACTERS = 20_000
 
 

@@ -44,8 +44,8 @@ _NEARBY_TERMS = 16
 _SEEDS, _SEED_TERMS, _SEED_CHARACTERS, _MOST_LINKED = 3, 12, 2000, 1000
 _ASIDE_WEIGHT = 0.3  # Of the words that say who or when: a message seldom has those itself.
 # The least of each signal that gives a message any bearing on the question.
-_BEARING = {"match": 0.08, "meaning": 0.4, "link": 0.2, "date": 0.3}
-_GOOD_MATCH, _NEAR_BEST = 0.25, 0.75
+_BEARING = {"match": 0.08, "meaning": 0.4, "link": 0.2}
+_GOOD_MATCH, _NEAR_BEST, _NEAR_DATE = 0.25, 0.75, 0.3
 # Below these, even the best is weak, so it is not scaled up to 1.
 _CLEAR_SIMILARITY, _CLEAR_LINK = 0.35, 2.0
 
@@ -84,20 +84,11 @@ def rank(past: Past, corpus: Corpus, query: Query, similarity: Floats | None) ->
         "brevity": -np.log(np.minimum(facts["tokens"], past.allowance) + QUOTE_TOKENS),
     }
     worth = weigh(signals)
-
-    alike = np.any([signals[name] >= least for name, least in _BEARING.items()], axis=0)
-    # What users say of themselves can bear on any request, with no word in common.
-    alike |= facts["standing"] | facts["by_user"] & (facts["personal"] > 0) | (named > 0)
-    good = (signals["match"] >= _GOOD_MATCH) | (signals["meaning"] >= _BEARING["meaning"])
-    beside = _shift(good, 1) | _shift(good, 2) | _shift(good, -1) | _shift(good, -2)
-    bearing = (alike | beside) & corpus.quotable
-    # A bare "yes" means something new each time, and so does anything said on the day asked about.
-    repeats = _repeats(facts["digest"], alike & bearing & (signals["date"] < 1))
-    order = best_first(worth, bearing & ~repeats, CANDIDATES)
-
+    bearing = _bearing(corpus, signals, named > 0)
+    order = best_first(worth, bearing, CANDIDATES)
     scores = np.exp(np.minimum(worth - worth[order[0]], 0)) if len(order) else worth
     # Asked for what the assistant said, the user's request for it is no substitute.
-    answers = bearing & ~repeats & ~(facts["by_user"] & (query.about < 0))
+    answers = bearing & ~(facts["by_user"] & (query.about < 0))
     return Ranking(order, scores, match.weights, match.coverage() * answers)
 
 
@@ -107,6 +98,26 @@ def weigh(signals: Signals) -> Floats:
     for name, signal in signals.items():
         worth += np.float32(WEIGHTS[name]) * signal
     return worth
+
+
+def _bearing(corpus: Corpus, signals: Signals, named: Flags) -> Flags:
+    """The rows that have any bearing on the question, without those that a later one repeats."""
+    facts = corpus.index.facts
+    alike = np.any([signals[name] >= least for name, least in _BEARING.items()], axis=0)
+    good = (signals["match"] >= _GOOD_MATCH) | (signals["meaning"] >= _BEARING["meaning"])
+    beside = _shift(good, 1) | _shift(good, 2) | _shift(good, -1) | _shift(good, -2)
+    # What users say of themselves can bear on any request, with no word in common.
+    personal = facts["standing"] | facts["by_user"] & (facts["personal"] > 0)
+    bearing = (
+        alike | beside | personal | named | (signals["date"] >= _NEAR_DATE)
+    ) & corpus.quotable
+
+    # A bare "yes" beside a match means something new each time. So does a thing that was said on
+    # each of the days that the question names.
+    digests, in_period = facts["digest"].copy(), signals["date"] == 1
+    digests[in_period] += (facts["time"][in_period] // 86_400).astype(np.int64).view(np.uint64)
+    kept: Flags = bearing & ~_repeats(digests, bearing & (alike | ~beside))
+    return kept
 
 
 def _subject_signals(
