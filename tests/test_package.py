@@ -23,7 +23,8 @@ def test_the_public_names():
     names = """CallUsage ContextBudgetError Digest Fit InMemoryStore Limits Listing Notes Page Past
     Price Quote Recall Relevance RunnableWithMemory SessionId Store StoreError Strategy Summarize
     Timeline TokenCounter TokenUsageCallbackHandler TokenWindow Truncate Usage UsageReport
-    WindowedChatHistory calibrate open_store session_key timeline"""
+    WindowedChatHistory await_summaries calibrate open_store session_key timeline
+    wait_for_summaries"""
     assert langchain_tokenwindow.__all__ == names.split()
     assert all(getattr(langchain_tokenwindow, name) for name in names.split())
 
