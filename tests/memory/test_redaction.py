@@ -96,6 +96,19 @@ def test_a_step_that_adds_text_runs_once_and_the_request_keeps_its_summary(words
     assert "Cats." in text_of(sent) and "answer 99" in text_of(sent)
 
 
+def test_a_step_ahead_of_a_fallback_sees_the_quotes_too():
+    model, broken = Scripted(), Scripted(reply=lambda messages: 1 / 0)
+    chain, _ = remembered(PROMPT | broken.with_fallbacks([redact | model]))
+    chain.invoke({"q": "What is my locker code?"}, session())
+    assert "K92, card [CARD]" in text_of(model.requests[0])
+
+
+def test_a_model_that_gets_the_answer_does_not_replace_the_question():
+    chain, _ = remembered(PROMPT | redact | Scripted() | StrOutputParser() | Scripted(), [])
+    chain.invoke({"q": "Hello"}, session())
+    assert chain.history("ana").messages[0].text == "Hello"
+
+
 def test_a_function_that_changes_the_history_gets_the_strategies_from_its_second_turn():
     model = Scripted()
     chain, fits = remembered((lambda x: {**x, "history": redact(x["history"])}) | PROMPT | model)
@@ -158,6 +171,14 @@ def test_neither_the_summariser_nor_a_quote_gets_a_redacted_input():
     assert "zebra card is [CARD]" in text_of(model.requests[1])
     assert "zebra card is [CARD]" in text_of(writer.requests[0])
     assert CARD not in str(model.requests + writer.requests)
+
+
+def test_the_owners_other_conversations_are_recalled_as_they_were_sent():
+    model, window = Scripted(), TokenWindow(MODEL, strategy=Relevance(scope="owner"))
+    chain = RunnableWithMemory(REDACTING["assign"](model), window)
+    for name, text in (("one", f"The zebra card is {CARD}."), ("two", "Which is the zebra card?")):
+        chain.invoke({"q": text}, {"configurable": {"session_id": name, "owner": "ana"}})
+    assert "zebra card is [CARD]" in text_of(model.requests[1]) and CARD not in str(model.requests)
 
 
 def test_a_reply_that_had_the_secret_put_back_is_replayed_without_it():

@@ -252,11 +252,27 @@ def test_the_schemas_and_the_graph_are_the_chains_without_the_history(first):
     assert {s.id for s in chain.config_specs} == {"session_id", "owner", "rewind_to", "timezone"}
 
 
+@pytest.mark.parametrize("nested", [False, True])
+async def test_its_own_run_streams_events_once(nested):
+    chain = remembered("text parser", Scripted())
+    events = (chain | StrOutputParser() if nested else chain).astream_events(ASK, session())
+    own = [e async for e in events if e["name"] == "RunnableWithMemory" and "chunk" in e["data"]]
+    assert "".join(event["data"]["chunk"] for event in own) == "All right then."
+
+
+def test_a_streamed_json_string_is_saved_once():
+    chain = remembered("json parser", Scripted(reply='"one two three"'))
+    list(chain.stream(ASK, session()))
+    assert chain.history("ana").transcript[-1].text == "one two three"
+
+
 def test_a_bare_model_takes_text_or_messages_and_nothing_else():
     schema = RunnableWithMemory(Scripted(), WINDOW).input_schema
     assert schema.model_validate("Hi").root == "Hi"
     with pytest.raises(ValidationError):
         schema.model_validate(7)
+    mapped = RunnableWithMemory({"input": RunnablePassthrough()} | PROMPT | Scripted(), WINDOW)
+    assert mapped.input_schema.model_validate("Hi").root == "Hi"
 
 
 @pytest.mark.parametrize("how", ["invoke", "stream", "ainvoke", "astream"])

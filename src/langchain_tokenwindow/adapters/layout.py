@@ -133,7 +133,7 @@ class ChainLayout:
         """Which of a chain's input keys are filled from the store."""
         if self._history_key:
             return {self._history_key}
-        others = {*keys} - {self._input_key or "input", "agent_scratchpad"}
+        others = {*keys} - {self._input_key or "input", "messages", "agent_scratchpad"}
         # A placeholder that is the only input takes the user's messages, and history as well.
         slots = others & {*self.slots} if len(keys) > 1 else set()
         return others & {*_USUAL_NAMES} or (slots if len(slots) == 1 else set())

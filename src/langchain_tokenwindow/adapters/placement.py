@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.prompt_values import ChatPromptValue, PromptValue, StringPromptValue
+from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow import bridge
@@ -102,7 +103,18 @@ class Placement:
         self._passed = self.added  # What holds the turn's messages when the chain gets them.
         self._handed: list[BaseMessage] = []  # The very list that the chain is given.
         self._contents: list[Any] = []
+        self._reply_before: BaseMessage | None = None  # The last one when a prompt last ran.
         self._awaiting_fit: dict[int, tuple[PromptValue, Request]] = {}
+
+    @property
+    def may_hide_model(self) -> bool:
+        """Whether the history may go to a model that is inside a function."""
+        ends = (
+            s
+            for s in reversed(self._layout.steps)
+            if isinstance(s, BaseChatModel | BasePromptTemplate)
+        )
+        return self._fitted_first or not isinstance(next(ends, None), BaseChatModel)
 
     def chain_input(self) -> Steps[Any]:
         """The input for the chain, with any history that it may read."""
@@ -125,6 +137,7 @@ class Placement:
     def render(self, step: "PromptStep", input: Any, config: RunnableConfig) -> Steps[PromptValue]:
         """Run a prompt. If a model comes next, the fit is left for `call` to make."""
         prompt, key = step.prompt, self._given.history_key
+        self._reply_before = self.answer.reply
         values: Mapping[str, Any] = input if isinstance(input, Mapping) else {}
         if key in step.variables and key not in step.slots and key in values:
             return (yield from self._render_as_text(step, values, config))
@@ -164,7 +177,8 @@ class Placement:
             return TurnCall(window, awaiting[1], *to_model, answer=answer)
         messages, given = as_messages(input), self._given
         if self.early and (given.history_key is None or step.may_get(given.history_key)):
-            self.sent.through_steps(self.early.messages, messages)
+            if answer.reply is self._reply_before:  # Or else this model gets another's answer.
+                self.sent.through_steps(self.early.messages, messages)
             return second_fit(window, messages, *to_model, early=self.early, answer=answer)
         if given.takes_history:
             request = Request.continuing([], OwnTranscript(messages))

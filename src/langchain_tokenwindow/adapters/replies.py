@@ -102,7 +102,9 @@ class _Unfinished(dict[str, Any]):
 def joined(chunks: list[Any], answer: Answer, complete: bool = True) -> Any:
     """The output that a stream amounts to. A model's own chunks are not merged a second time."""
     if all(isinstance(chunk, str) for chunk in chunks):
-        return "".join(chunks)
+        # A JSON parser gives the whole of a string so far each time.
+        is_parsed = chunks and answer.reply and _parsed(answer.reply.text) == chunks[-1]
+        return chunks[-1] if is_parsed else "".join(chunks)
     if all(isinstance(chunk, AddableDict) for chunk in chunks):
         keys = dict.fromkeys(key for chunk in chunks for key in chunk)
         record = {key: joined([c[key] for c in chunks if key in c], answer) for key in keys}
@@ -136,7 +138,11 @@ def _is_structured(output: Mapping[str, Any], reply: AIMessage) -> bool:
     if any(call["args"] == output for call in reply.tool_calls):
         return True
     text = reply.text
+    return bool(_parsed(text[text.find("{") : text.rfind("}") + 1]) == output)
+
+
+def _parsed(text: str) -> Any:
     try:
-        return bool(json.loads(text[text.find("{") : text.rfind("}") + 1]) == output)
-    except ValueError:
-        return False
+        return json.loads(text)
+    except (RecursionError, ValueError):
+        return None

@@ -11,6 +11,7 @@ from langchain_core.runnables import ConfigurableFieldSpec, Runnable, RunnableCo
 from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.runnables.graph import Graph
 from langchain_core.utils.pydantic import create_model_v2
+from pydantic import RootModel
 
 from langchain_tokenwindow.adapters.conversations import Source, open_conversation, open_source
 from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
@@ -190,7 +191,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
             turn.record.open()
             with closing(stream):
                 try:
-                    for chunk in stream:
+                    for chunk in trace.tap(stream):
                         yield turn.show(chunk)
                         turn.resume()
                 except BaseException as error:
@@ -210,7 +211,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
             async with aclosing(stream):
                 try:
                     turn.record.reader = asyncio.current_task()
-                    async for chunk in stream:
+                    async for chunk in trace.atap(stream):
                         yield turn.show(chunk)
                         turn.resume()
                 except BaseException as error:
@@ -232,7 +233,8 @@ class RunnableWithMemory(Runnable[Any, Any]):
         input_key, history_key = self._keys
         if "root" in fields:  # The chain does not say which keys it takes.
             if not (input_key or history_key):
-                return schema
+                # A parallel map reports any input as a dict with the key "root".
+                return schema if issubclass(schema, RootModel) else super().get_input_schema(config)
             fields = {input_key or "input": (str | list[AnyMessage], ...)}
         filled = self._layout.history_keys(fields)
         kept = {name: field for name, field in fields.items() if name not in filled}
@@ -298,7 +300,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         inner: RunnableConfig = {**config}
         inner["configurable"] = {**config["configurable"], PLACEMENT: placement}
         watcher, callbacks = ModelWatcher(), config["callbacks"]
-        if placement.early and isinstance(callbacks, BaseCallbackManager):
+        if placement.may_hide_model and isinstance(callbacks, BaseCallbackManager):
             inner["callbacks"] = callbacks = callbacks.copy()
             callbacks.add_handler(watcher)
         return Turn(

@@ -4,9 +4,11 @@ They are shared by every turn, and find the running one in the config. Neither a
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.output_parsers import BaseOutputParser
 from langchain_core.prompt_values import PromptValue
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import Runnable, RunnableConfig, RunnablePassthrough, ensure_config
@@ -34,14 +36,18 @@ class PromptStep(Runnable[Any, PromptValue]):
 
     Attributes:
         model: The model that the prompt is for, if that can be seen.
-        leads_to_model: True if no step comes between the two.
+        leads_to_model: True if no step comes between the prompt and that model or a fallback.
     """
 
     def __init__(self, prompt: Prompt, later: Sequence[Step]) -> None:
         self.prompt, self.variables, self.slots = prompt, variables(prompt), {*placeholders(prompt)}
-        first = next((s for s in later if isinstance(s, BaseChatModel | BasePromptTemplate)), None)
-        self.model = first if isinstance(first, BaseChatModel) else None
-        self.leads_to_model = self.model is not None and later[0] is self.model
+        own = list(takewhile(lambda step: not isinstance(step, BasePromptTemplate), later))
+        models = [step for step in own if isinstance(step, BaseChatModel)]
+        self.model = next(iter(models), None)
+        # Structured output puts a parser after each model, so ahead of any fallback.
+        own = [step for step in own if not isinstance(step, BaseOutputParser)]
+        leading = own[: len(models)]
+        self.leads_to_model = bool(models) and all(isinstance(s, BaseChatModel) for s in leading)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> PromptValue:
         return run(self._render(input, config))
@@ -79,20 +85,21 @@ class ModelStep(FittedModel):
 
 def with_memory_steps(layout: ChainLayout, window: TokenWindow) -> Step:
     """A copy of the chain with its prompts and models replaced."""
-    found = layout.steps
-    later = {id(step): found[index:] for index, step in enumerate(found, 1)}
-    for index, step in enumerate(found, 1):
-        # A prompt that is used twice is treated as having steps after it if either use has.
-        if not isinstance(next(iter(found[index:]), None), BaseChatModel):
-            later[id(step)] = found[index:]
+    seen: dict[int, PromptStep] = {}
+    for index, step in enumerate(layout.steps, 1):
+        # A prompt that is used twice is taken to have steps after it if either use has.
+        if isinstance(step, BasePromptTemplate) and (
+            id(step) not in seen or seen[id(step)].leads_to_model
+        ):
+            seen[id(step)] = PromptStep(step, layout.steps[index:])
+    last = max((i for i, s in enumerate(layout.steps, 1) if id(s) in seen), default=0)
     prompt: PromptStep | None = None
 
     def replaced(step: Step) -> Step:
         nonlocal prompt
         if isinstance(step, BasePromptTemplate):
             # One that a call's config has chosen was not seen, and stands where the last one does.
-            known = step if id(step) in later else next(reversed(layout.prompts), None)
-            prompt = PromptStep(step, later.get(id(known), ()))
+            prompt = seen.get(id(step)) or PromptStep(step, layout.steps[last:])
             return prompt
         if isinstance(step, TokenWindow):  # The model's step does its work, and sees more.
             return RunnablePassthrough()

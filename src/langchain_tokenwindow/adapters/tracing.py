@@ -3,6 +3,7 @@
 LangChain's own helpers for this are private, and those for streams merge every chunk again.
 """
 
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
@@ -46,6 +47,18 @@ class Trace:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await self._end(error)
+
+    def tap(self, stream: Iterator[Any]) -> Iterator[Any]:
+        """The stream, with its chunks shown to `astream_events` as this run's."""
+        return self._tapped("tap_output_iter", stream)  # type: ignore[no-any-return]
+
+    def atap(self, stream: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        """The async twin of `tap`."""
+        return self._tapped("tap_output_aiter", stream)  # type: ignore[no-any-return]
+
+    def _tapped(self, method: str, stream: Any) -> Any:
+        tap = next(filter(None, (getattr(h, method, None) for h in self._run.handlers)), None)
+        return tap(self._run.run_id, stream) if tap else stream
 
     def _end(self, error: BaseException | None) -> Any:
         run = self._run
