@@ -15,8 +15,9 @@ from langchain_tokenwindow.window.sizes import Run, Sizes
 _CUT_TO = 0.7
 _DEEPEST = 0.7  # The most of the room for turns that a strategy can have a cut free.
 # The share of a turn's room that a cut inside it frees. It is deep because all that a cut keeps
-# is paid for again, and an agent reaches the next cut within a few calls.
-_DEEP_CUT = 0.7
+# is paid for again, and an agent reaches the next cut within a few calls. What is left holds
+# the newest rounds.
+_DEEP_CUT = 0.9
 
 
 def block_cut(offsets: Sequence[int], room: int, block: int, phase: int = 0) -> int:

@@ -1,0 +1,142 @@
+"""What is kept of the evicted messages between requests, so that a cut reads only what is new.
+
+Messages are read in blocks at fixed positions. A block follows from its messages alone, so a
+worker that starts cold has the same blocks as one that has followed the conversation.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from heapq import nlargest
+from itertools import chain
+from operator import itemgetter
+
+from langchain_core.messages import BaseMessage
+
+from langchain_tokenwindow.strategies.base import Past
+from langchain_tokenwindow.strategies.digest.events import (
+    Call,
+    Event,
+    Heading,
+    Line,
+    calls_in,
+    events_in,
+)
+from langchain_tokenwindow.strategies.digest.unusual import novelty_among
+from langchain_tokenwindow.transcript.messages import role
+
+BLOCK = 64
+"""The messages in a block."""
+
+_BLOCKS = 32  # How far back the note reaches.
+_DETAILED_BLOCKS = 4  # Older ones keep only their calls, plan, decisions and unusual lines.
+_KEPT_OF_EACH = 12  # Findings, and decisions, for each block.
+_MOST_PARALLEL_CALLS = 256
+_LINE_BYTES, _WORD_BYTES = 1500, 100
+# Words that make a sentence likelier to be a decision. One without them can still be chosen.
+_REASONING = re.compile(
+    r"\b(?:because|instead|deci[ds]|cho(?:ose|se)|cause|must|confirm|conclu|ruled? out)"
+    r"|\b(?:porque|parce que|weil|потому|реши)|因为|决定|決定|原因|결정",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class Block:
+    """What was read from the messages from `start` up to `stop`.
+
+    Attributes:
+        start: The position of its first message.
+        stop: How far it has been read.
+        key: The conversation's key at `stop`, by which an edit is noticed.
+        events: All that happened, or `None` once the block is too old for that to be kept.
+        calls: The heading of every call.
+        plan: The steps of the last plan that was set in it.
+        findings: The results' most unusual lines, with their scores.
+        decisions: The agent's most telling sentences, with their scores.
+    """
+
+    start: int
+    stop: int
+    key: str = ""
+    events: list[Event] | None = field(default_factory=list)
+    calls: list[Heading] = field(default_factory=list)
+    plan: list[Line] | None = None
+    findings: list[tuple[Line, float]] = field(default_factory=list)
+    decisions: list[tuple[Line, float]] = field(default_factory=list)
+
+    def read(self, past: Past, stop: int, before: Sequence[Event]) -> None:
+        """Read on up to `stop`. `before` is more output to tell routine lines by."""
+        messages = past.evicted[self.stop : stop]
+        new = list(events_in(messages, self.stop, _open_calls(past.evicted, self.stop)))
+        self.stop, self.key = stop, past.key(stop)
+        self.events = events = [*(self.events or ()), *new]
+        self.calls += (event.heading for event in new if event.heading.tool)
+        self.plan = next((e.plan for e in reversed(new) if e.plan is not None), self.plan)
+        self.findings, self.decisions = _findings(events, before), _decisions(events, before)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it holds."""
+        events = self.events or ()
+        lines = len(self.calls) + 2 * _KEPT_OF_EACH + sum(len(event.lines) for event in events)
+        return lines * _LINE_BYTES + sum(len(event.vocabulary) for event in events) * _WORD_BYTES
+
+
+class Blocks(list[Block]):
+    """The newest blocks of `past.evicted`, oldest first."""
+
+    nbytes = 0
+
+
+def read_blocks(past: Past) -> Blocks:
+    """The blocks that the note is written from, reading only what this process has not yet."""
+    memo, cut = past.memo("digest"), len(past.evicted)
+    known: dict[int, Block] = {block.start: block for block in memo.pop("blocks", ())}
+    blocks = Blocks()
+    starts = range(0, cut, BLOCK)[-_BLOCKS:]
+    for start in starts:
+        stop, detailed = min(start + BLOCK, cut), start in starts[-_DETAILED_BLOCKS:]
+        block = known.get(start)
+        if (
+            block is None
+            or block.stop > stop
+            or block.key != past.key(block.stop)
+            or (detailed and block.events is None)
+        ):
+            block = Block(start, start)
+        if block.stop < stop:
+            # An unfinished block may be too short to show what is routine.
+            before = blocks[-1].events if blocks and stop < start + BLOCK else None
+            block.read(past, stop, before or ())
+        if not detailed:
+            block.events = None
+        blocks.append(block)
+    blocks.nbytes = sum(block.nbytes for block in blocks)
+    memo["blocks"] = blocks
+    return blocks
+
+
+def _open_calls(messages: Sequence[BaseMessage], position: int) -> dict[str | None, Call]:
+    """The calls that the results from this position on may answer."""
+    earlier = (messages[at] for at in reversed(range(position)[-_MOST_PARALLEL_CALLS:]))
+    return next((calls_in(message) for message in earlier if role(message) == "assistant"), {})
+
+
+def _findings(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[Line, float]]:
+    novelty = novelty_among([e.vocabulary for e in (*before, *events) if e.heading.tool])
+    candidates = chain.from_iterable(event.unusual.items() for event in events)
+    scored = ((line, score * novelty(line.text)) for line, score in candidates)
+    return nlargest(_KEPT_OF_EACH, scored, key=itemgetter(1))
+
+
+def _decisions(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[Line, float]]:
+    """At most one sentence of each message: not "let me check", which the agent says often."""
+    novelty = novelty_among([e.vocabulary for e in (*before, *events) if not e.heading.tool])
+
+    def scored(line: Line) -> tuple[Line, float]:
+        return line, novelty(line.text) * (3 if _REASONING.search(line.text) else 1)
+
+    said = (event.lines for event in events if not event.heading.tool)
+    best = (max(map(scored, lines), key=itemgetter(1)) for lines in said)
+    return nlargest(_KEPT_OF_EACH, best, key=itemgetter(1))
