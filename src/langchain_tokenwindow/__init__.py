@@ -17,7 +17,11 @@ from langchain_tokenwindow.stores import (
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
 from langchain_tokenwindow.strategies.digest import Digest
 from langchain_tokenwindow.strategies.relevance import Relevance
-from langchain_tokenwindow.strategies.summarize import Summarize, await_summaries, wait_for_summaries
+from langchain_tokenwindow.strategies.summarize import (
+    Summarize,
+    await_summaries,
+    wait_for_summaries,
+)
 from langchain_tokenwindow.transcript.entries import Notes
 from langchain_tokenwindow.usage import (
     CallUsage,

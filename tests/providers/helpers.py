@@ -9,6 +9,7 @@ from functools import cache
 
 from PIL import Image
 
+from langchain_tokenwindow.models.copies import copy_model
 from tests.support.anthropic import AnthropicServer
 from tests.support.bedrock import BedrockServer
 from tests.support.gemini import GeminiServer
@@ -73,7 +74,7 @@ class Providers(ExitStack):
                 options = {"num_ctx": 8192, "num_predict": 1100} if name == "ollama" else {}
                 self.clients[name] = server.client(rules.name, **options)
         update = {"output_version": output_version} if output_version else {}
-        return self.clients[name].model_copy(update=update)
+        return copy_model(self.clients[name], update)
 
     def script(self, reply):
         for server in self.servers.values():

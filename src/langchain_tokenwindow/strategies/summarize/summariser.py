@@ -12,6 +12,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, e
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.models.chains import Step, rebuild
+from langchain_tokenwindow.models.copies import copy_model
 from langchain_tokenwindow.models.settings import OUTPUT_LIMITS
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from langchain_tokenwindow.transcript.quoting import Line, quote_messages, quote_summary
@@ -80,7 +81,7 @@ def without_reply_settings(model: Step, max_tokens: int) -> Step:
     update |= {name: None for name in _REPLY_SETTINGS if given.get(name)}
     if options := given.get("model_kwargs"):
         update["model_kwargs"] = {k: v for k, v in options.items() if k not in _REPLY_SETTINGS}
-    return model.model_copy(update=update) if update else model
+    return copy_model(model, update) if update else model
 
 
 def turn_config(given: RunnableConfig | None) -> RunnableConfig:
@@ -116,7 +117,7 @@ def _unstreamed(step: Step) -> Step:
     if not isinstance(step, BaseChatModel):
         return step
     if "streaming" in type(step).model_fields:  # Some of these refuse a `stream` argument.
-        return step.model_copy(update={"streaming": False, "disable_streaming": True})
+        return copy_model(step, {"streaming": False, "disable_streaming": True})
     return step.bind(stream=False)
 
 
