@@ -43,8 +43,8 @@ _VALID_IDS = {
     "mistral": re.compile(r".+"),  # Its client converts any id but an empty one.
 }
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
-# These clients leave out a call whose arguments are not JSON, or their provider refuses it.
-_NEED_JSON_ARGUMENTS = ("google", "bedrock", "mistral", "ollama")
+# These clients may leave out a call whose arguments are not JSON, or their provider refuses it.
+_NEED_JSON_ARGUMENTS = ("anthropic", "google", "bedrock", "mistral", "ollama")
 # These clients send a `tool_use` block as a call even if `tool_calls` does not list it.
 _READ_TOOL_USE = ("anthropic", "bedrock", "other")
 
