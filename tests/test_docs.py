@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.versions import is_older
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -21,6 +23,8 @@ def test_the_examples_run(page, server, tmp_path, monkeypatch, request, capsys):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
     namespace = {"__name__": "example"}
     for code, shown in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.S):
+        if "import create_deep_agent" in code and is_older("deepagents", "0.7"):
+            pytest.skip("deepagents < 0.7 cannot replace a middleware by its name")
         for name, fixture in (("DATABASE_URL", "postgres_url"), ("REDIS_URL", "redis_url")):
             if name in code:
                 monkeypatch.setenv(name, request.getfixturevalue(fixture))
