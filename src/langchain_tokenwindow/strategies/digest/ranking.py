@@ -15,7 +15,7 @@ _IN_PLAY_HALF_AGE, _LASTING_HALF_AGE = 12, 1024
 # An agent repeats what it has itself written far more often than what it has only read.
 _WEIGHTS = {"sent": 4.0, "said": 2.0, "returned": 1.0}
 _WORD_WEIGHT = 0.3  # Of a plain word that the agent or the user used, beside a name.
-_LEAST_NAME_WEIGHT, _LEAST_LINE_WEIGHT = 0.02, 0.3  # Below these, tokens are better left unspent.
+_LEAST_NAME_WEIGHT, _LEAST_LINE_WEIGHT = 0.02, 0.1  # Below these, tokens are better left unspent.
 _SHORT_RESULT = 8  # Lines. Each line of such a result is likely to be the answer.
 _SHORTEST_LINE = 12  # In bytes. A shorter line of a long text means little alone.
 
@@ -106,7 +106,7 @@ def _line_weights(event: Event, interests: Mapping[str, float]) -> dict[Line, fl
     for term in sorted(interests.keys() & event.lines_with.keys()):
         for line in (lines := event.lines_with[term]):
             matches[line] += interests[term] / len(lines)
-    weights = {line: match / (1 + match) for line, match in matches.items()}
+    weights = {line: _WEIGHTS["said"] * m / (1 + m) for line, m in matches.items()}
     weights |= {line: _WEIGHTS["sent"] for line in event.lines if line.source == "sent"}
     weights = {line: w for line, w in weights.items() if _size(line.text) >= _SHORTEST_LINE}
     returned = [line for line in event.lines if line.source == "returned"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall, When
+from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall
 from langchain_tokenwindow.strategies.digest.frozen import once_for_each_cut
 from langchain_tokenwindow.strategies.digest.note import digest_of
 from langchain_tokenwindow.strategies.digest.requests import requests_in
@@ -32,15 +32,12 @@ class Digest(BuiltinStrategy):
 
     max_tokens: int | None = None
 
+    when = "tool work"
+
     def __post_init__(self) -> None:
         tokens = self.max_tokens
         if tokens is not None and (type(tokens) is not int or tokens < 1):
             raise ValueError(f"max_tokens must be a positive whole number or None, not {tokens!r}.")
-
-    @property
-    def when(self) -> When:  # type: ignore[override]
-        """Only once something is evicted from a conversation that has used tools."""
-        return "tool work"
 
     def allowance(self, budget: int) -> int:
         """The tokens to hold back for the digest, given the budget of the whole request."""
