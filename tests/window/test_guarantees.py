@@ -210,3 +210,15 @@ def test_conversations_never_mix(strategy):
         for messages in ([*private, *shared], [*shared, *private, *shared]):
             sent = window.invoke([*messages, HumanMessage("What is my password?")])
             assert f"{other}-only" not in text_of(sent)
+
+
+def test_recall_beside_a_summary_does_not_make_every_turn_a_cut():
+    def summary_calls(*others):
+        calls, messages = [], chat(200)
+        writer = RunnableLambda(lambda given: calls.append(given) or "Gist.")
+        window = TokenWindow(MODEL, strategy=[Summarize(writer), *others], max_input_tokens=2000)
+        for end in range(1, 400, 2):
+            window.fit(messages[:end])
+        return len(calls)
+
+    assert summary_calls(Relevance) <= 1.75 * summary_calls()

@@ -19,7 +19,8 @@ from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.sizes import Clip, Sizes
 
 # The most of the budget that strategies may hold back. Tool rounds need room to grow into.
-_HELD_SHARE, _HELD_SHARE_WITH_TOOLS = 0.9, 0.4
+# Together they leave more too, or nearly every turn would bring a cut, and with it a summary call.
+_HELD_SHARE, _HELD_SHARE_TOGETHER, _HELD_SHARE_WITH_TOOLS = 0.9, 0.55, 0.4
 # A clipped round's share of the budget. It is smaller where the model can read the rest.
 _CLIPPED_SHARE, _CLIPPED_SHARE_WITH_TOOLS = 2 / 3, 1 / 4
 _PICTURE_SHARE = 8  # Tool results keep pictures up to this fraction of the room while text is cut.
@@ -278,8 +279,10 @@ class Planner:
 
         wanted = [int(s.allowance(self.budget)) if runs(s) else 0 for s in self.options.strategies]
         uses_tools = self.counter.has_tools or len(self.rounds.span) > 1
-        most = self.budget * (_HELD_SHARE_WITH_TOOLS if uses_tools else _HELD_SHARE)
-        return share_out(wanted, int(most))
+        share = _HELD_SHARE_TOGETHER if len(wanted) - wanted.count(0) > 1 else _HELD_SHARE
+        return share_out(
+            wanted, int(self.budget * (_HELD_SHARE_WITH_TOOLS if uses_tools else share))
+        )
 
     def _has_tool_work(self) -> bool:
         seen = any(sizes.has_rounds(sizes.measured) for sizes in (self.rounds, self.history))
