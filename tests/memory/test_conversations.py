@@ -184,6 +184,69 @@ def test_a_slow_reader_that_comes_back_is_saved_whole_and_once():
     assert said(chain) == ["B", "one two", "A", "one two"]
 
 
+@pytest.mark.parametrize(
+    ("change", "left"),
+    [
+        (lambda chain: chain.invoke("Edited", turn(rewind_to=2)), ["A", "Edited"]),
+        (lambda chain: chain.store.delete_turn("ana", 2), ["A", "C"]),
+        (lambda chain: chain.store.delete_turn("ana", 0), ["C", "B"]),
+    ],
+)
+def test_a_slow_reader_neither_brings_back_nor_repeats_a_turn(change, left):
+    chain = RunnableWithMemory(Scripted(reply="one two"), WINDOW)
+    chain.invoke("A", session())
+    slow = chain.stream("B", session())
+    next(slow)
+    chain.invoke("C", session())
+    change(chain)
+    list(slow)
+    assert said(chain)[::2] == left
+
+
+async def test_a_regeneration_that_is_stopped_before_any_text_keeps_the_old_reply():
+    chain = RunnableWithMemory(Scripted(reply=" late"), WINDOW)
+    chain.history("ana").add_messages([("user", "Hi"), ("ai", "Old")])
+    stream = chain.astream("Hi", turn(rewind_to=0))
+    assert (await anext(stream)).text == ""
+    await stream.aclose()
+    assert said(chain) == ["Hi", "Old"]
+
+
+def test_closing_a_parsed_stream_stops_the_model():
+    class Counting(Scripted):
+        def _stream(self, messages, *args, **kwargs):
+            for chunk in super()._stream(messages):
+                made.append(chunk)
+                yield chunk
+
+    made = []
+    chain = RunnableWithMemory(PROMPT | Counting(reply="word " * 99) | StrOutputParser(), WINDOW)
+    stream = chain.stream({"input": "Hi"}, session())
+    next(stream)
+    stream.close()
+    assert len(made) < 4 and said(chain) == ["Hi", "word"]
+
+
+@pytest.mark.parametrize("held", [False, True])
+async def test_events_that_were_left_are_saved_before_the_next_turn(held):
+    class Stalling(Scripted):
+        async def _astream(self, messages, **kwargs):
+            yield next(self._stream(messages))
+            await asyncio.Event().wait()
+
+    model = Stalling(reply="one two")
+    chain = RunnableWithMemory(model, WINDOW)
+    events = chain.astream_events("A", session())
+    async for event in events:
+        if event["event"] == "on_chain_stream":
+            break
+    events = events if held else None
+    await chain.ainvoke("B", session())
+    if held:
+        await events.aclose()
+    assert text_of(model.requests[-1]) == "A\none\nB" and len(said(chain)) == 4
+
+
 @pytest.mark.parametrize("first", [False, True])
 def test_clear_wins_over_a_turn_in_flight(store, first):
     chain = RunnableWithMemory(Scripted(reply="one two"), WINDOW, store=store)

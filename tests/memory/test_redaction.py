@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, get_buffer_string
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate, PromptTemplate
-from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+from langchain_core.runnables import RunnableBranch, RunnableLambda, RunnablePassthrough
 
 from langchain_tokenwindow import Relevance, RunnableWithMemory, Summarize, TokenWindow
 from tests.memory.histories import Own
@@ -217,6 +217,29 @@ def test_a_result_that_the_window_clipped_is_not_taken_for_a_redacted_one():
     chain, _ = remembered(lambda m: model.invoke(m), [HumanMessage("Look."), call])
     chain.invoke([result], session())
     assert "omitted" in model.requests[0][-1].text and chain.store.read("ana").messages[2] == result
+
+
+@pytest.mark.parametrize("ending", ["stopped", "canned reply"])
+def test_input_that_no_model_got_stays_out_of_later_requests(ending):
+    model, asked = Scripted(), f"Charge {CARD}."
+    guarded = RunnableBranch((lambda x: CARD in x["q"], lambda _: "No cards."), PROMPT | model)
+    rag = assign(context=context).assign(answer=REDACTING["assign"](model))
+    chain, _ = remembered(rag if ending == "stopped" else guarded, [])
+    for _ in chain.stream({"q": asked}, session()):
+        if ending == "stopped":
+            break
+    chain.invoke({"q": "Thanks."}, session())
+    assert CARD not in text_of(model.requests[-1]) and len(model.requests[-1]) > 2
+    assert chain.history("ana").transcript[0] == HumanMessage(asked)
+
+
+def test_input_that_a_function_answered_stays_in_the_history():
+    model = Scripted()
+    routed = RunnableBranch((lambda _: True, lambda x: model.invoke(x["q"])), PROMPT | Scripted())
+    for runnable, value in ((routed, {"q": "Hello"}), (lambda messages: "Hi.", "Hello")):
+        chain, _ = remembered(runnable, [])
+        chain.invoke(value, session())
+        assert chain.history("ana").messages[0].text == "Hello"
 
 
 def test_a_client_cannot_say_what_was_sent():

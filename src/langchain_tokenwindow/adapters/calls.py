@@ -95,11 +95,13 @@ class Answer:
         receipt: That of the last call that was sent the history.
         reply: The last complete reply.
         chunks: What that reply was merged from.
+        stopped: True once the turn's stream is closed, so that no model should go on.
     """
 
     receipt: Mapping[str, Any] | None = None
     reply: AIMessage | None = None
     chunks: list[Any] = field(default_factory=list)
+    stopped: bool = False
 
 
 class TurnCall(Call):

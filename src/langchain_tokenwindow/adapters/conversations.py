@@ -71,8 +71,12 @@ class Conversation(ABC):
     def check_owner(self) -> None:  # noqa: B027 (only a store keeps owners)
         """Raise `PermissionError` if the conversation is someone else's. It is not claimed."""
 
+    def has_turn(self, messages: list[BaseMessage], start: int) -> bool:
+        """Whether a turn that was saved at or after `start` is still there, as far as is known."""
+        return True
+
     def remove_turn(self, messages: list[BaseMessage], start: int) -> None:  # noqa: B027
-        """Remove a turn that was saved at or after `start`, if the store can."""
+        """Remove such a turn, if the store can."""
 
     def request(
         self,
@@ -161,14 +165,25 @@ class _InStore(Conversation):
         self._store.clear(self._id)
         cache_of(self._store).pop(self._id)  # A user's own store does not know of the cache.
 
+    def has_turn(self, messages: list[BaseMessage], start: int) -> bool:
+        return self._find_turn(messages, start) is not None
+
     def remove_turn(self, messages: list[BaseMessage], start: int) -> None:
-        later = self._store.read(self._id, start).messages
-        for index in range(len(later) - len(messages)):
-            stop = index + len(messages)
-            if later[index:stop] == messages and role(later[stop]) != "assistant":
-                with suppress(NotImplementedError):
-                    self._store.delete_turn(self._id, start + stop - 1)
-                return
+        if (last := self._find_turn(messages, start)) is not None:
+            with suppress(NotImplementedError):
+                self._store.delete_turn(self._id, last)
+
+    def _find_turn(self, messages: list[BaseMessage], start: int) -> int | None:
+        """The position of the turn's last message. It has moved up if earlier ones were deleted."""
+        for first in dict.fromkeys((start, 0)):
+            stored = self._store.read(self._id, first).messages
+            for stop in range(len(messages), len(stored) + 1):
+                answered = any(
+                    role(next_one) == "assistant" for next_one in stored[stop : stop + 1]
+                )
+                if stored[stop - len(messages) : stop] == messages and not answered:
+                    return first + stop - 1
+        return None
 
 
 class _InOwnHistory(Conversation):

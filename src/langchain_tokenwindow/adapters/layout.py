@@ -58,6 +58,7 @@ class ChainLayout:
     Attributes:
         steps: The innermost steps in running order, without any windows.
         direct: True for `prompt | model | parser`, where only the prompt reads the history.
+        plain: True if every step is a prompt, a model or a parser.
         hidden_slots: The placeholders of the prompts that the chain's functions name.
 
     Raises:
@@ -82,8 +83,10 @@ class ChainLayout:
         outer = chain.steps if isinstance(chain, RunnableSequence) else []
         assigns = (step for step in outer if isinstance(step, RunnableAssign))
         self._assigned = {key for step in assigns for key in step.mapper.steps__}
-        plain = all(isinstance(step, BaseChatModel | BaseOutputParser) for step in found[1:])
-        self.direct = bool(outer) and plain and isinstance(self._first, BasePromptTemplate)
+        known = (BasePromptTemplate, BaseChatModel, BaseOutputParser)
+        self.plain = all(isinstance(step, known) for step in found)
+        opens_on_prompt = len(self.prompts) == 1 and self.prompts[0] is self._first
+        self.direct = bool(outer) and self.plain and opens_on_prompt
         if history_key and self.direct and history_key not in self.variables:
             raise ValueError(
                 f"history_messages_key is {history_key!r}, but the prompt's variables are "
@@ -128,6 +131,15 @@ class ChainLayout:
             return False
         slot = self.slots.get(history_key or "")
         return not slot.n_messages if slot else self.direct
+
+    def may_hide_model(self, history_key: str | None) -> bool:
+        """Whether history under this key may be meant for a model inside a function."""
+        if history_key and (history_key in self.hidden_slots or history_key not in self.variables):
+            return True
+        ends = (
+            s for s in reversed(self.steps) if isinstance(s, BaseChatModel | BasePromptTemplate)
+        )
+        return not isinstance(next(ends, None), BaseChatModel)
 
     def history_keys(self, keys: Collection[str]) -> set[str]:
         """Which of a chain's input keys are filled from the store."""

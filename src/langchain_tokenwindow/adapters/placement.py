@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.prompt_values import ChatPromptValue, PromptValue, StringPromptValue
-from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow import bridge
@@ -106,15 +105,13 @@ class Placement:
         self._reply_before: BaseMessage | None = None  # The last one when a prompt last ran.
         self._awaiting_fit: dict[int, tuple[PromptValue, Request]] = {}
 
-    @property
-    def may_hide_model(self) -> bool:
-        """Whether the history may go to a model that is inside a function."""
-        ends = (
-            s
-            for s in reversed(self._layout.steps)
-            if isinstance(s, BaseChatModel | BasePromptTemplate)
-        )
-        return self._fitted_first or not isinstance(next(ends, None), BaseChatModel)
+    def input_to_store(self, has_reply: bool) -> list[BaseMessage]:
+        """The turn's input. If no model got it, a step may have been about to redact it."""
+        layout = self._layout
+        # A model that is called without LangChain cannot be seen, but its reply can.
+        unseen = has_reply and layout.may_hide_model(self._given.history_key)
+        is_safe = self.sent.reached_model or layout.plain or unseen
+        return self.sent.to_store() if is_safe else self.sent.withheld()
 
     def chain_input(self) -> Steps[Any]:
         """The input for the chain, with any history that it may read."""
@@ -174,17 +171,20 @@ class Placement:
         """The call for whatever has reached a model."""
         window, to_model, answer = step.window, (step.model, settings, config), self.answer
         if awaiting := self._awaiting_fit.get(id(input)):
+            self.sent.reached_model = True
             return TurnCall(window, awaiting[1], *to_model, answer=answer)
         messages, given = as_messages(input), self._given
         if self.early and (given.history_key is None or step.may_get(given.history_key)):
             if answer.reply is self._reply_before:  # Or else this model gets another's answer.
                 self.sent.through_steps(self.early.messages, messages)
+            self.sent.reached_model = True
             return second_fit(window, messages, *to_model, early=self.early, answer=answer)
         if given.takes_history:
             request = Request.continuing([], OwnTranscript(messages))
             return TurnCall(window, request, *to_model, answer=answer, has_history=False)
         if not self.sent.followed:
             self.sent.through_steps(self.added, messages)
+        self.sent.reached_model = True
         return TurnCall(window, self._request(*self._split(messages)), *to_model, answer=answer)
 
     def _fit_before_chain(self) -> Steps[None]:

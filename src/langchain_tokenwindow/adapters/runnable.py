@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
+from inspect import isasyncgen
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -18,7 +19,7 @@ from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
 from langchain_tokenwindow.adapters.layout import ChainLayout
 from langchain_tokenwindow.adapters.placement import Placement
 from langchain_tokenwindow.adapters.replies import ReplyReader
-from langchain_tokenwindow.adapters.saving import save_stopped_turns
+from langchain_tokenwindow.adapters.saving import Pause, save_stopped_turns
 from langchain_tokenwindow.adapters.steps import PLACEMENT, with_memory_steps
 from langchain_tokenwindow.adapters.tracing import Trace
 from langchain_tokenwindow.adapters.turn import Turn
@@ -37,6 +38,7 @@ def _field(name: str, annotation: Any, description: str, default: Any = None) ->
     return ConfigurableFieldSpec(name, annotation, None, description, default, is_shared=True)
 
 
+_EVENTS_PAUSE = "__tokenwindow_events_pause"
 _SESSION_ID = _field("session_id", str, "The conversation.", "")
 _TIMEZONE = _field("timezone", str | None, "The zone in which dates are shown. By default, UTC.")
 _STORE_FIELDS = (
@@ -211,6 +213,8 @@ class RunnableWithMemory(Runnable[Any, Any]):
             async with aclosing(stream):
                 try:
                     turn.record.reader = asyncio.current_task()
+                    if pause := trace.config["configurable"].get(_EVENTS_PAUSE):
+                        turn.record.events_pause = pause
                     async for chunk in trace.atap(stream):
                         yield turn.show(chunk)
                         turn.resume()
@@ -218,6 +222,25 @@ class RunnableWithMemory(Runnable[Any, Any]):
                     await asyncio.shield(arun(turn.fail(error, streamed=True)))
                     raise
             trace.output = await asyncio.shield(arun(turn.finish_stream()))
+
+    def astream_events(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Any:
+        """LangChain's events for one turn. Leaving them counts as leaving a stream."""
+        config, pause = ensure_config(config), Pause()
+        config["configurable"][_EVENTS_PAUSE] = pause
+        events: Any = super().astream_events(input, config, **kwargs)
+
+        async def watched() -> AsyncIterator[Any]:
+            try:
+                async for event in events:
+                    pause.begin()
+                    yield event
+                    pause.end()
+            finally:
+                await events.aclose()
+
+        return watched() if isasyncgen(events) else events
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
@@ -300,7 +323,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         inner: RunnableConfig = {**config}
         inner["configurable"] = {**config["configurable"], PLACEMENT: placement}
         watcher, callbacks = ModelWatcher(), config["callbacks"]
-        if placement.may_hide_model and isinstance(callbacks, BaseCallbackManager):
+        if not self._layout.plain and isinstance(callbacks, BaseCallbackManager):
             inner["callbacks"] = callbacks = callbacks.copy()
             callbacks.add_handler(watcher)
         return Turn(

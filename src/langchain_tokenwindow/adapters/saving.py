@@ -2,7 +2,8 @@
 
 A stream that its reader has left cannot be told from one that is read slowly. So when a new turn
 begins, any stream of that conversation that is not being read is saved as interrupted. If its
-reader does come back, the finished turn is saved too, and the interrupted one is removed.
+reader does come back, the finished turn replaces the interrupted one, unless that has been edited
+or deleted since.
 """
 
 import asyncio
@@ -34,6 +35,27 @@ _lock = RLock()  # The garbage collector may close a stream, and so re-enter.
 _open: dict[Hashable, list["OpenTurn"]] = {}
 
 
+class Pause:
+    """The time for which a stream's reader has had a chunk, and not asked for the next."""
+
+    since: float | None = None
+
+    def begin(self) -> None:
+        """Note that the reader is given a chunk."""
+        self.since = time.monotonic()
+
+    def end(self) -> None:
+        """Note that the reader asks for more."""
+        self.since = None
+
+    def lasts(self) -> Steps[bool]:
+        """Whether the reader seems to have left. It may wait a moment to see."""
+        if (since := self.since) is None:
+            return False
+        yield from bridge.sleep(max(since + _READER_SECONDS - time.monotonic(), 0))
+        return self.since == since
+
+
 class OpenTurn:
     """A turn from when it starts until it is saved or fails.
 
@@ -47,7 +69,8 @@ class OpenTurn:
 
     Attributes:
         chunks: What a stream has shown.
-        waiting_since: When a stream gave its last chunk, if no more has been asked for.
+        pause: Whether the stream is being read.
+        events_pause: The same for `astream_events`, which reads the stream on a task of its own.
         reader: The task that reads an async stream.
     """
 
@@ -65,7 +88,7 @@ class OpenTurn:
         self._epoch, self._position, self._replace_from = epoch, position, replace_from
         self._asked_at = datetime.now(UTC)
         self.chunks: list[Any] = []
-        self.waiting_since: float | None = None
+        self.pause, self.events_pause = Pause(), Pause()
         self.reader: asyncio.Task[Any] | None = None
         self._stopped = self._ended = self._cleared = False
         self._chunks_saved: int | None = None
@@ -123,8 +146,11 @@ class OpenTurn:
         return write()
 
     def _write(self, added: list[BaseMessage], reply: list[BaseMessage]) -> Steps[None]:
-        earlier = self._saved
-        if earlier:
+        if self._replace_from and not reply:
+            return  # An edit that was stopped before it said anything must not cost the old reply.
+        if earlier := self._saved:
+            if not self._conversation.has_turn(earlier, self._position):
+                return
             added = added[leading_system(added) :]
             if last_question(added) != 0:  # Only a whole turn can be removed, so its input stays.
                 added, earlier = [], []
@@ -145,10 +171,7 @@ class OpenTurn:
     def _has_stopped(self) -> Steps[bool]:
         if self._stopped or (self.reader and self.reader.cancelling()):
             return True
-        if (since := self.waiting_since) is None:
-            return False
-        yield from bridge.sleep(max(since + _READER_SECONDS - time.monotonic(), 0))
-        return self.waiting_since == since
+        return (yield from self.pause.lasts()) or (yield from self.events_pause.lasts())
 
 
 def save_stopped_turns(conversation: Conversation) -> Steps[None]:

@@ -26,6 +26,10 @@ class SentInput:
     Args:
         messages: The messages as given.
         input_key: The input key that held them, if there was one.
+
+    Attributes:
+        followed: Whether the input has been seen in a prompt or a request.
+        reached_model: Whether a model was called with it.
     """
 
     def __init__(self, messages: Sequence[BaseMessage], input_key: str | None) -> None:
@@ -33,7 +37,7 @@ class SentInput:
         # dropped, or it could reach the model next turn without passing through the chain.
         self._given = [copy_message(as_given(message)) for message in messages]
         self._sent, self._key = self._given, input_key
-        self.followed = False
+        self.followed = self.reached_model = False
 
     @property
     def changed(self) -> bool:
@@ -50,6 +54,10 @@ class SentInput:
         """The messages as given, each with a note of what was sent if that differs."""
         pairs = zip(self._given, self._sent, strict=True)
         return [given if sent is given else with_sent(given, sent.content) for given, sent in pairs]
+
+    def withheld(self) -> list[BaseMessage]:
+        """The messages as given, each with a note that no model is to get its content."""
+        return [m if role(m) == "system" else with_sent(m, _REMOVED) for m in self._given]
 
     def through_prompt(
         self,
@@ -74,6 +82,7 @@ class SentInput:
         self, before: Sequence[BaseMessage], requests: Sequence[Sequence[BaseMessage]]
     ) -> None:
         """Follow the input into a function's model calls, any of which may be the one to answer."""
+        self.reached_model = True
         if question := self.question:
             # Only the question is followed, as a window inside the function may clip the rest.
             request = next((r for r in requests if _holds(r, question)), requests[0])

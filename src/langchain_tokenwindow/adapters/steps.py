@@ -77,6 +77,9 @@ class ModelStep(FittedModel):
         placement, config = _find_placement(config)
         return placement.call(self, input, settings, config)
 
+    def _is_stopped(self, call: Call) -> bool:
+        return isinstance(call, TurnCall) and call.answer.stopped
+
     def _answered(self, call: Call, chunks: list[Any]) -> Steps[None]:
         assert isinstance(call, TurnCall)
         yield from call.answered(merged(chunks))

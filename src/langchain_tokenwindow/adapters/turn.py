@@ -1,7 +1,6 @@
 """One turn of a remembered chain, from its input to what is saved."""
 
 import logging
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -66,12 +65,12 @@ class Turn:
                 metadata = {k: v for k, v in chunk.response_metadata.items() if k != RECEIPT}
                 chunk = chunk.model_copy(update={"response_metadata": metadata})
         self.record.chunks.append(chunk)
-        self.record.waiting_since = time.monotonic()
+        self.record.pause.begin()
         return chunk
 
     def resume(self) -> None:
         """Note that the reader has asked for another chunk."""
-        self.record.waiting_since = None
+        self.record.pause.end()
 
     def finish(self, output: Any) -> Steps[Any]:
         """Save the turn that `invoke` ran. Gives the output, with a receipt if it is a message."""
@@ -84,6 +83,7 @@ class Turn:
     def fail(self, error: BaseException, *, streamed: bool = False) -> Steps[None]:
         """End a turn that raised. Only a stream that was stopped or cut off is saved."""
         stopped = streamed and not isinstance(error, Exception)
+        self._placement.answer.stopped = stopped
         return self._fail(error, self.record.stop() if stopped else None)
 
     def _fail(self, error: BaseException, save: Steps[None] | None) -> Steps[None]:
@@ -127,20 +127,20 @@ class Turn:
         output = joined(chunks, self._placement.answer, complete=False)
         with suppress(ValueError):  # The reply's key may not have appeared yet.
             return self._messages(output, complete=False)
-        return self._placement.sent.to_store(), []
+        return self._placement.input_to_store(has_reply=False), []
 
     def _messages(self, output: Any, *, complete: bool) -> Messages:
         """The turn's input and reply, as they are to be stored."""
         placement, sent = self._placement, self._placement.sent
         history, added, answered = placement.history, placement.added, placement.answer.reply
-        early = placement.early if self._model_is_hidden else None
-        if early and (requests := self._watcher.requests(history)):
-            sent.through_calls(early.messages, requests)
         reply = self._reader.messages(output, answered, self.input)
         if not isinstance(output, BaseMessage | str):
             reply = without_echo(reply, [*history, *added], history, added)
         if not complete:
             reply = interrupted(reply)
+        # With no reply yet, the calls so far may only have been preparing the input.
+        if reply and self._model_is_hidden and (requests := self._watcher.requests(history)):
+            sent.through_calls(placement.early.messages if placement.early else added, requests)
         kept = self._reader.kept(output, complete)
         if reply and isinstance(last := reply[-1], AIMessage):
             last = last if receipt_of(last) else self._stamped(last)
@@ -155,7 +155,7 @@ class Turn:
             if sent.changed and answered and answered.text and answered.text != last.text:
                 last = with_sent(last, str(answered.text))
             reply = [*reply[:-1], last]
-        return sent.to_store(), reply
+        return placement.input_to_store(has_reply=bool(reply)), reply
 
     def _stamped(self, reply: Any) -> Any:
         """A reply with the turn's receipt, unless a model's step has given it one."""

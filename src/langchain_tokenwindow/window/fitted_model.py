@@ -78,6 +78,8 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
         try:
             yield from chunks[:]
             for chunk in stream:
+                if self._is_stopped(call):
+                    raise GeneratorExit  # Not a plain end, which later steps would act on.
                 chunks.append(chunk)
                 yield chunk
         finally:
@@ -100,6 +102,10 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
 
     def _call(self, input: Any, config: RunnableConfig | None, settings: dict[str, Any]) -> Call:
         return Call(self.window, Request.of(input), self.model, settings, config)
+
+    def _is_stopped(self, call: Call) -> bool:
+        """Whether the reader has gone. LangChain's parsers read on to the end when closed."""
+        return False
 
     def _answered(self, call: Call, chunks: list[Any]) -> Steps[None]:
         """Tell the window of a complete reply. Only a strategy that works ahead needs it whole."""
