@@ -5,6 +5,8 @@ the middle of a 127,000-token log. At the end it searches once for each fact tha
 with whichever search tool it is offered. Asked for a summary, it writes an ideal one, which keeps
 every fact that it was shown. All input is billed, summaries' included, and a prefix that was sent
 before costs a tenth. The model counts for itself, with tiktoken.
+
+The task is run twice: with ordinary logs, and with logs in which every line looks like a fact.
 """
 
 import random
@@ -55,7 +57,20 @@ def log_lines(size, seed):
     return [
         f"{pick.randrange(24):02}:{pick.randrange(60):02} {pick.choice(SERVICES)} request "
         f"{pick.randrange(10**5)} {pick.choice(EVENTS)} in {pick.randrange(900)} ms"
-        for _ in range(round(size / 14.1))
+        for _ in range(round(size / 14.3))
+    ]
+
+
+def unique_lines(size, seed):
+    """About `size` tokens of sentences that look like the facts, so that those do not stand out."""
+    pick = random.Random(seed)
+
+    def word():
+        return "".join(pick.choice("bdfgklmnprstv") + pick.choice("aeiou") for _ in range(3))
+
+    return [
+        statement((f"{word()} {word()}", f"{word()}-{pick.randrange(10**4)}"))
+        for _ in range(round(size / 14.3))
     ]
 
 
@@ -69,11 +84,13 @@ class Task:
     window: int = 64_000
     result: int = 1000  # The mean tokens of a log. They range from a fifth of that to 1.8 times.
     giant: int = 127_000
+    facts_stand_out: bool = True
 
     def log(self, number):
         facts = [fact for fact in FACTS if int(fact[2] * self.rounds) == number]
         size = self.result * random.Random(number).uniform(0.2, 1.8)
-        lines = log_lines(self.giant if FACTS[2] in facts else size, number)
+        write = log_lines if self.facts_stand_out else unique_lines
+        lines = write(self.giant if FACTS[2] in facts else size, number)
         lines[len(lines) // 2 : len(lines) // 2] = map(statement, facts)
         return "\n".join(lines)
 
@@ -265,7 +282,7 @@ def speed():
 
 if __name__ == "__main__":
     if "speed" not in sys.argv:
-        for size in list(map(int, sys.argv[2:])) or [Task.result]:
-            bills(Task(result=size))
+        bills(Task())
+        bills(Task(facts_stand_out=False))
     if "bill" not in sys.argv:
         speed()
