@@ -7,7 +7,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware, wrap_model_call
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.messages import HumanMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -288,8 +288,9 @@ def test_they_see_only_redacted_text_even_after_a_restart(server, tmp_path, reda
             agent = agent_for(server, *middleware, checkpointer=saver, interrupt_before=["tools"])
             return agent.invoke(value, THREAD)["messages"]
 
+    invoke({"messages": "My address is ana@x.org"})
     script(server, [search("address"), read(0), read(0, offset=15)])
-    invoke({"messages": ["My address is ana@x.org", AIMessage("Noted."), *task()]})
+    invoke({"messages": task()})
     found, whole, end = (message.text for message in invoke(None)[-4:-1])
     assert "My address is [" in found and "My address is [" in whole
     assert "x.org" not in found + whole + end

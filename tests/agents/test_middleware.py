@@ -249,10 +249,11 @@ def test_redacted_text_reaches_neither_the_summariser_nor_the_recall(window_firs
     writer, model = Scripted(reply="Gist."), Scripted()
     window = TokenWindow(strategy=[Summarize(writer), Relevance], max_input_tokens=1500)
     middleware = [PIIMiddleware("email"), TokenWindowMiddleware(window)]
-    agent = create_agent(model, middleware=middleware[:: -1 if window_first else 1])
-    old = ["My address is ana@example.com", AIMessage("Noted."), *chat(60)]
-    agent.invoke({"messages": [*old, "What is my address?"]})
-    for request in (writer.requests[0], model.requests[0]):
+    middleware = middleware[:: -1 if window_first else 1]
+    agent = create_agent(model, middleware=middleware, checkpointer=InMemorySaver())
+    agent.invoke({"messages": "My address is ana@example.com"}, THREAD)
+    agent.invoke({"messages": [*chat(60), "What is my address?"]}, THREAD)
+    for request in (writer.requests[0], model.requests[1]):
         assert "REDACTED_EMAIL" in text_of(request) and "ana@" not in text_of(request)
 
 

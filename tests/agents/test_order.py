@@ -17,6 +17,7 @@ from langchain_tokenwindow.middleware import TokenWindowMiddleware
 from tests.support.anthropic import AnthropicServer
 from tests.support.chats import chat, prose
 from tests.support.server import Refused, Reply
+from tests.support.versions import needs
 
 LONG = {"messages": [*chat(300), "Well?"]}
 
@@ -142,6 +143,7 @@ def test_the_cap_holds_in_a_deep_agent_with_memory(server):
     assert max(call.prompt_tokens for call in server.calls) <= 12_000
 
 
+@needs("deepagents", "0.7", "cannot replace a middleware by its name")
 @pytest.mark.parametrize("subagent", ["general-purpose", "reader"])
 def test_a_sub_agent_is_capped_and_searches_only_its_own_thread(server, subagent):
     task = {"description": "Read on.", "subagent_type": subagent}

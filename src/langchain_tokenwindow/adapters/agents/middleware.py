@@ -29,7 +29,8 @@ class _State(AgentState[Any]):
     tokenwindow: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
 
 
-class TokenWindowMiddleware(AgentMiddleware[_State, Any]):
+# The state is typed `Any`, or a list of this and other middleware would not pass a type checker.
+class TokenWindowMiddleware(AgentMiddleware[Any, Any]):
     """Fits each of an agent's model calls. The messages in its state are never changed.
 
     The fit is made at the moment that the model is called, so it sees the request as all other
