@@ -272,8 +272,10 @@ def tool_times(rounds):
 
 def speed():
     for model in ("gpt-4o", "claude-sonnet-4-5"):
-        early, late = (fmean(fit_times(model, rounds)) for rounds in (250, 4000))
-        print(f"{model}: a fit takes {early:.2f} ms at round 250 and {late:.2f} ms at 4,000")
+        runs = [fit_times(model, rounds) for rounds in (250, 4000)]
+        for name, average in (("mean", fmean), ("median", median)):
+            early, late = map(average, runs)
+            print(f"{model}, {name} fit: {early:.1f} ms at round 250, {late:.1f} ms at 4,000")
     tool_times(10)  # Loads NumPy and the stemmers.
     for rounds in (250, 2500):
         first, later, page = tool_times(rounds)
