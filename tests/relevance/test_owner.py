@@ -1,11 +1,14 @@
 """Recall from an owner's other conversations."""
 
+from uuid import uuid4
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.runnables import RunnableLambda
 
-from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory
+from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory, open_store
+from langchain_tokenwindow.stores.base import cache_of
 from tests.relevance.helpers import FACT, QUESTION, Concepts, Database, Worker, buried, said, window
 from tests.support.chats import chat, prose
 
@@ -118,6 +121,20 @@ def test_what_a_chain_kept_from_the_model_does_not_reach_it_from_another_convers
     assert worker.store.read("gym").messages[0].text == FACT
     sent = worker.ask()
     assert ("code is ####" in sent, "7391" in sent) == (True, False)
+
+
+@pytest.mark.parametrize("url", ["postgres_url", "redis_url"])
+def test_a_database_server_keeps_the_index_and_forgets_with_it(url, request):
+    owner, store = str(uuid4()), open_store(request.getfixturevalue(url))
+    worker = Worker(store, Relevance(model := Concepts(), scope="owner"))
+    worker.keep(f"{owner}-gym", buried(FACT, NOTED, turns=150), owner=owner)
+    for _ in range(2):
+        assert FACT in worker.ask(session_id=f"{owner}-new", owner=owner)
+        cache_of(store).clear()
+    assert model.documents.count(FACT) == 1
+    store.delete_turn(f"{owner}-gym", 20)
+    assert FACT not in worker.ask(session_id=f"{owner}-new", owner=owner)
+    assert store.erase(owner) == 2
 
 
 def test_a_store_that_lists_everyone_still_crosses_no_owners():
