@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.transcript.entries import Memo, memo_bytes
 from langchain_tokenwindow.transcript.lists import ListTranscript
-from langchain_tokenwindow.transcript.segments import Segment
+from langchain_tokenwindow.transcript.segments import Check, Segment
 
 
 @dataclass
@@ -58,9 +58,9 @@ class OwnTranscript(ListTranscript):
             self._kept.memos[owner] = length, self.key(length), memo, memo_bytes(memo)
             _derived.resize(self._name, self._kept, self._kept.nbytes)
 
-    def _updated_segment(self, index: int, messages: list[BaseMessage]) -> Segment:
+    def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
         segments = self._kept.segments
-        segments[index] = segment = (segments.get(index) or Segment()).updated(messages)
+        segments[index] = segment = (segments.get(index) or Segment()).updated(messages, check)
         _derived.resize(self._name, self._kept, self._kept.nbytes)
         return segment
 

@@ -25,7 +25,7 @@ from langchain_tokenwindow.transcript.entries import (
     unreported_output,
 )
 from langchain_tokenwindow.transcript.messages import message_bytes
-from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
+from langchain_tokenwindow.transcript.segments import SEGMENT, Check, Segment
 from langchain_tokenwindow.transcript.sent import as_sent
 
 logger = logging.getLogger(__name__)
@@ -153,13 +153,13 @@ class StoredTranscript(Transcript):
             self._copy.memos[owner] = memo, memo_bytes(memo)
             self._resized()
 
-    def _updated_segment(self, index: int, messages: list[BaseMessage]) -> Segment:
+    def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
         copy = self._copy
         if index:
             copy.in_use = min(copy.in_use, index * SEGMENT)
         copy.segments[index] = segment = (
             copy.segments.get(index) or Segment(editable=False)
-        ).updated(messages)
+        ).updated(messages, check)
         return segment
 
     def _slice(self, start: int, stop: int) -> list[BaseMessage]:

@@ -14,7 +14,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import size_of
 from langchain_tokenwindow.transcript.messages import plain_text, receipt_of, role
-from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
+from langchain_tokenwindow.transcript.segments import SEGMENT, Check, Segment
 from langchain_tokenwindow.transcript.times import created_at
 from langchain_tokenwindow.transcript.turns import has_compaction, opens_turn
 
@@ -84,7 +84,7 @@ class Transcript(Messages):
 
     def __init__(self, length: int, read: Callable[[int, int], list[BaseMessage]]) -> None:
         super().__init__(length, read)
-        self._segments: dict[int, Segment] = {}
+        self._segments: dict[int, tuple[Check, Segment]] = {}
         self._kinds: dict[int, str] = {}
 
     @abstractmethod
@@ -112,15 +112,26 @@ class Transcript(Messages):
         """Put a memo back, saying how many messages it may now depend on."""
 
     @abstractmethod
-    def _updated_segment(self, index: int, messages: list[BaseMessage]) -> Segment:
+    def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
         """The cached segment, brought up to date with these messages."""
 
-    def segment(self, index: int) -> Segment:
-        """The segment that starts at position `index * SEGMENT`."""
-        if index not in self._segments:
+    def segment(self, index: int, check: Check = Check.ALL) -> Segment:
+        """The segment that starts at position `index * SEGMENT`.
+
+        `check` says how closely an older one is searched for messages that were edited in place.
+        """
+        check = check if (index + 1) * SEGMENT < len(self) else Check.ALL
+        done, segment = self._segments.get(index, (None, None))
+        if segment is None or done is None:
             messages = self[index * SEGMENT : (index + 1) * SEGMENT]
-            self._segments[index] = self._updated_segment(index, messages)
-        return self._segments[index]
+            segment = self._updated_segment(index, messages, check)
+        elif done >= check:
+            return segment
+        elif segment.was_edited(check):
+            segment = self._updated_segment(index, segment.messages, check)
+            self._kinds.pop(index, None)
+        self._segments[index] = check, segment
+        return segment
 
     def kinds(self, index: int) -> str:
         """A letter for each message of a segment, so that its shape can be searched as text.
@@ -129,7 +140,7 @@ class Transcript(Messages):
         result and `s` a system message. A capital holds a provider's compaction block.
         """
         if index not in self._kinds:
-            self._kinds[index] = self.segment(index).column("kinds", _letters)
+            self._kinds[index] = self.segment(index, Check.OBJECTS).column("kinds", _letters)
         return self._kinds[index]
 
     def find(self, kinds: str, span: range, *, backwards: bool = False) -> Iterator[int]:

@@ -14,7 +14,7 @@ from langchain_tokenwindow.transcript.entries import (
     reported_output,
     unreported_output,
 )
-from langchain_tokenwindow.transcript.segments import SEGMENT, Segment
+from langchain_tokenwindow.transcript.segments import SEGMENT, Check, Segment
 
 _segments: SizedCache[Segment] = SizedCache(192 * 2**20)
 _memos: SizedCache[Memo] = SizedCache(256 * 2**20)
@@ -39,7 +39,7 @@ class ListTranscript(Transcript):
         index, place = divmod(length - 1, SEGMENT)
         while len(self._keys) <= index:
             before = self._keys[-1][-1] if self._keys else ""
-            self._keys.append(_keys_of(self.segment(len(self._keys)), before))
+            self._keys.append(_keys_of(self.segment(len(self._keys), Check.WORDS), before))
         return self._keys[index][place]
 
     def has_tool_work(self) -> bool:
@@ -49,7 +49,7 @@ class ListTranscript(Transcript):
     def longest_reply(self, count: Callable[[str], int]) -> int:
         reported, candidates = 0, []
         for index in range(-(-len(self) // SEGMENT)):
-            segment = self.segment(index)
+            segment = self.segment(index, Check.OBJECTS)
             tokens = segment.column("reported", lambda new: list(map(reported_output, new)))
             lengths = segment.column("unreported", _unreported_bytes)
             reported, longest = max(reported, max(tokens)), max(lengths)
@@ -67,10 +67,10 @@ class ListTranscript(Transcript):
         if length and memo:
             _memos.put((owner, self.key(length)), memo, memo_bytes(memo))
 
-    def _updated_segment(self, index: int, messages: list[BaseMessage]) -> Segment:
+    def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
         name = index, id(messages[0])
         known = _segments.get(name) or Segment()
-        segment = known.updated(messages)
+        segment = known.updated(messages, check)
         if segment is not known:
             _segments.put(name, segment, segment.nbytes)
         return segment

@@ -6,6 +6,7 @@ the only place that decides whether they are the same.
 """
 
 from collections.abc import Callable, Hashable
+from enum import IntEnum
 from itertools import compress, islice
 from operator import is_, itemgetter
 from typing import Any, TypeVar
@@ -22,6 +23,17 @@ SEGMENT = 512
 _DERIVED_BYTES = 500  # For each message: its key, its size and the copies that are watched.
 _WATCHED = [itemgetter(name) for name in ("content", "name", "additional_kwargs")]
 _calls = itemgetter("tool_calls")
+
+
+class Check(IntEnum):
+    """How closely cached messages are looked at. A long conversation has many to look at."""
+
+    OBJECTS = 0
+    """That they are the same objects, which is enough to find one's way among them."""
+    WORDS = 1
+    """And that their content, names and tool calls are the same, as keys need."""
+    ALL = 2
+    """And their extra fields, which can count towards their size."""
 
 
 class Segment:
@@ -46,14 +58,15 @@ class Segment:
         """The memory that this keeps alive."""
         return 1024 + sum(self._bytes) + _DERIVED_BYTES * len(self._bytes)
 
-    def updated(self, messages: list[BaseMessage]) -> "Segment":
+    def updated(self, messages: list[BaseMessage], check: Check) -> "Segment":
         """The segment for these messages: this one, or a new one that keeps what is still true.
 
         Other threads may be using this one, so it is never changed.
         """
         same = min(len(messages), len(self.messages))
         step = 1
-        while same and not self._starts_alike(messages, same):  # Most edits are near the end.
+        while same and not self._starts_alike(messages, same, check):
+            # Most edits are near the end.
             same, step = max(same - step, 0), step * 8
         if same == len(messages) == len(self.messages):
             return self
@@ -82,18 +95,20 @@ class Segment:
             self.keep(name, column := known[:length] + added if length else added)
         return column
 
-    def _starts_alike(self, messages: list[BaseMessage], length: int) -> bool:
-        """Whether the first messages are the same objects, and have not been edited in place."""
-        if not all(map(is_, islice(messages, length), self.messages)):
+    def was_edited(self, check: Check, length: int | None = None) -> bool:
+        """Whether any of the first messages, by default all, has been changed in place."""
+        if check is Check.OBJECTS or not self._editable:
             return False
-        if not self._editable:
-            return True
-        whole = length == len(self._fields)
-        fields = self._fields if whole else self._fields[:length]
+        fields, seen = self._fields, self._seen[: len(_WATCHED) if check is Check.ALL else -1]
+        if length is not None and length < len(fields):
+            fields, seen = fields[:length], [values[:length] for values in seen]
         calls = list(map(_calls, compress(fields, self._has_calls)))
-        seen = self._seen if whole else [values[:length] for values in self._seen]
-        now = [list(map(field, fields)) for field in _WATCHED]
-        return now == seen and calls == self._calls[: len(calls)]
+        now = [list(map(field, fields)) for field in _WATCHED[: len(seen)]]
+        return now != seen or calls != self._calls[: len(calls)]
+
+    def _starts_alike(self, messages: list[BaseMessage], length: int, check: Check) -> bool:
+        same_objects = all(map(is_, islice(messages, length), self.messages))
+        return same_objects and not self.was_edited(check, length)
 
     def _watch(self, old: "Segment", same: int) -> None:
         """Copy what could be edited in place, taking the first `same` copies from `old`."""

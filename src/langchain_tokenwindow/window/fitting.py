@@ -103,6 +103,8 @@ class Fitter:
             recalled = Recalled()
             if any(plan.allowances):
                 recalled = yield from self._recall(planner, plan)
+            # Turns that come back would be in the digest too, and it would change without a cut.
+            if any(plan.allowances) and not (recalled.tool_work or recalled.requests):
                 own = (q.quote.position for q in recalled.quotes if q.quote.source is None)
                 plan = planner.widened(plan, recalled.tokens, max(own, default=-1))
             view = render(planner, plan, recalled, self.budget.learned.media_from)

@@ -200,6 +200,7 @@ class Sizes:
         """The units that start within `begin:end`, of one segment. The last reaches to `stop`."""
         index, base = begin // SEGMENT, begin // SEGMENT * SEGMENT - 1
         before = kind_of(self.transcript[base]) if base >= self.span.start else " "
+        segment, name = self.transcript.segment(index), (self.counter.key, self.earlier)
         letters = before + self.transcript.kinds(index)
 
         def starts_after(position: int) -> Iterator[int]:
@@ -209,7 +210,6 @@ class Sizes:
         first = begin if begin == self.span.start else next(starts_after(begin - 1), None)
         if first is None:
             return None
-        segment, name = self.transcript.segment(index), (self.counter.key, self.earlier)
         length, known = segment.recall(name)
         if known is None or known.starts[0] != first:
             known = _Units([first, first], [], [], [])
