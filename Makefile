@@ -38,7 +38,7 @@ test-lowest: $(VENV)/.lint
 	$(BIN)/uv pip compile --quiet --python $(VENV)-lowest pyproject.toml --all-extras --no-deps \
 		--resolution lowest-direct --output-file $(VENV)-lowest/bounds.txt
 	$(BIN)/uv pip install --quiet --python $(VENV)-lowest --constraints $(VENV)-lowest/bounds.txt \
-		$(EXTRAS) --group test
+		--compile-bytecode $(EXTRAS) --group test
 	$(VENV)-lowest/bin/pytest --numprocesses=auto
 
 # Downloads PyTorch and a small model, and serves it on loopback.
