@@ -1,6 +1,6 @@
 """A cache that is bounded by bytes."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from sys import getsizeof
 from threading import RLock
@@ -73,3 +73,20 @@ def size_of(value: Any, depth: int = 0) -> int:
         elif part is not None:
             size += size_of(part, depth + 1)
     return size
+
+
+class cached_property(Generic[V]):
+    """An attribute that is worked out when it is first read.
+
+    Python 3.11's own takes one lock for all objects of a class, so one user's fit would wait for
+    another's.
+    """
+
+    def __init__(self, compute: Callable[[Any], V]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> V:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value

@@ -3,7 +3,6 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import (
@@ -14,6 +13,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting.content import Item, reasoning_tokens, split_content
 from langchain_tokenwindow.counting.memo import outline, snapshot
 from langchain_tokenwindow.counting.offer import Offer

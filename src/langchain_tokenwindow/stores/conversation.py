@@ -163,16 +163,19 @@ class StoredTranscript(Transcript):
         return segment
 
     def _slice(self, start: int, stop: int) -> list[BaseMessage]:
-        copy, end = self._copy, min(stop, self.saved)
+        copy, saved = self._copy, self.saved
+        if start >= saved:
+            return self._unsaved[start - saved : stop - saved]
+        end = min(stop, saved)
         while True:
             with copy.lock:
-                first, last = copy.loaded.find(0, start, end), copy.loaded.rfind(0, start, end)
-                messages: list[BaseMessage] = copy.messages[start:end]
-            if first < 0:
-                return (
-                    messages + self._unsaved[max(start - self.saved, 0) : max(stop - self.saved, 0)]
-                )
+                if (first := copy.loaded.find(0, start, end)) < 0:
+                    messages: list[BaseMessage] = copy.messages[start:end]
+                    break
+                last = copy.loaded.rfind(0, start, end)
             self._fetch(first, last + 1)
+        messages += self._unsaved[: stop - end]
+        return messages
 
     def _fetch(self, start: int, stop: int) -> Page:
         page = self.store.read(self.session_id, start, stop)

@@ -58,6 +58,8 @@ class Messages(Sequence[BaseMessage]):
     @overload
     def __getitem__(self, index: slice) -> list[BaseMessage]: ...
     def __getitem__(self, index: int | slice) -> BaseMessage | list[BaseMessage]:
+        if type(index) is int and 0 <= index < self._length:
+            return self._read(index, index + 1)[0]
         span = range(self._length)[index]
         if isinstance(span, int):
             return self._read(span, span + 1)[0]

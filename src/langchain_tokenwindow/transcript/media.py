@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -103,7 +104,8 @@ def limit_media(
     Returns:
         The same list if it is within the limits, or else a new one with notes in place of media.
     """
-    if max_pictures is None and max_bytes is None:
+    only_text = list not in map(type, map(itemgetter("content"), map(vars, messages)))
+    if only_text or (max_pictures is None and max_bytes is None):
         return messages
     items = [
         _Item(position, number, block)

@@ -8,11 +8,12 @@ charge is known to exist and its size was dropped, the cost is marked as a lower
 from collections.abc import Iterator, Mapping, Sequence, Set
 from datetime import datetime
 from decimal import Decimal
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList, Terms
 from langchain_tokenwindow.usage.records import EXACT, Usage

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting import Overflow, RequestCounter
 from langchain_tokenwindow.counting.anchor import Anchor
 from langchain_tokenwindow.window.options import Options

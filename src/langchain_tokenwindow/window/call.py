@@ -134,7 +134,8 @@ class Call:
     def answered(self, reply: object) -> Steps[None]:
         """Take note of a whole reply, and start any work for the next cut in the background."""
         if isinstance(reply, AIMessage):
-            self._window.observe(reply, self._model)
+            if self._fitter.counter.spec.azure:
+                self._window.observe(reply, self._model)
             if self.prepares:
                 yield from self._fitter.prepare(self.fitted, reply)
 

@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting import Guess, RequestCounter, doubt
 from langchain_tokenwindow.counting.anchor import Anchor
 from langchain_tokenwindow.models.chains import Step
@@ -98,8 +99,7 @@ class Fitter:
         limit = most = self.budget.anchor.most(self.budget.limit.tokens)
         shortfall = 1
         while True:
-            planner = self._planner(limit)
-            plan = planner.plan()
+            planner, plan = self._first_plan if limit == most else self._plan(limit)
             recalled = Recalled()
             if any(plan.allowances):
                 recalled = yield from self._recall(planner, plan)
@@ -123,8 +123,7 @@ class Fitter:
 
     def leaves_out(self) -> bool:
         """Whether a fit would drop or clip anything. No strategy is asked."""
-        planner = self._planner(self.budget.anchor.most(self.budget.limit.tokens))
-        plan = planner.plan()
+        planner, plan = self._first_plan
         cuts = plan.cut > self.request.history.start or plan.pictures_from > 0
         return cuts or planner.history.clips or planner.rounds.clips
 
@@ -147,12 +146,16 @@ class Fitter:
         unbilled += number(parts.get("recalled")) if isinstance(parts, dict) else 0
         return replace(self.budget, anchor=anchor, unbilled=unbilled)
 
-    def _planner(self, limit: int) -> Planner:
+    @cached_property
+    def _first_plan(self) -> tuple[Planner, Plan]:
+        return self._plan(self.budget.anchor.most(self.budget.limit.tokens))
+
+    def _plan(self, limit: int) -> tuple[Planner, Plan]:
         request = self.request
         question = sum(self.counter.messages(self._opening))
         fixed = self._head + self.counter.overhead(next(iter(request.head or self._opening), None))
         drifts = not self.counter.exact and self._receipt.get("nominal") == self.budget.nominal
-        return Planner(
+        planner = Planner(
             request=request,
             counter=self.counter,
             options=self.options,
@@ -164,6 +167,7 @@ class Fitter:
             compaction=self._compaction(),
             last_cut=number(self._receipt.get("cut")) if drifts else 0,
         )
+        return planner, planner.plan()
 
     def _refuse_huge_question(self) -> None:
         """Refuse from a sample what is far too long, so that refusing takes no longer for more."""

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain, islice, pairwise
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Strategy
 from langchain_tokenwindow.transcript.quoting import rounds_notice

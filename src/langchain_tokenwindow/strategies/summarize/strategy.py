@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 from uuid import uuid4
@@ -14,6 +13,7 @@ from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.stores import BaseStore
 
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.models import chains
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall
 from langchain_tokenwindow.strategies.digest import digest_of

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.strategies.summarize.jobs import (
     CALLS_A_TURN,
