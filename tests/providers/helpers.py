@@ -24,6 +24,7 @@ class Rules:
     name: str
     checks_thinking_prefix: bool = False
     needs_alternation: bool = False
+    takes_late_system_messages = False
     max_pictures = max_request_bytes = None
     id = property(lambda self: self.name)
 

@@ -13,6 +13,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
+from langchain_tokenwindow import TokenWindow
 from langchain_tokenwindow.transcript.messages import whole
 from langchain_tokenwindow.transcript.repair import finish, repair_messages
 from tests.providers.helpers import RULES, call, look, pictures_in_every_form, png, text
@@ -163,6 +164,16 @@ def test_gemini_gets_each_call_its_own_result(providers):
 @pytest.mark.parametrize("target", RULES)
 def test_the_assistant_may_speak_first(providers, target):
     assert "Welcome." in send(providers, target, [AIMessage("Welcome."), HumanMessage("Hi.")])
+
+
+@pytest.mark.parametrize("target", ["claude", "new claude"])
+def test_a_late_system_message_keeps_its_role_where_the_client_can_send_it(providers, target):
+    model = providers.model(target)
+    messages = [SystemMessage("Be brief."), HumanMessage("Go."), SystemMessage("Reminder.")]
+    TokenWindow().wrap(model).invoke(messages)
+    last = providers.servers[target].calls[-1].messages[-1]
+    can = (model.profile or {}).get("mid_conversation_system_messages")
+    assert "Reminder." in str(last) and last["role"] == ("system" if can else "user")
 
 
 @pytest.mark.parametrize("target", ["claude", "new claude"])

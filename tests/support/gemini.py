@@ -11,6 +11,8 @@ from tests.support.wire import pieces
 
 # What Google lets a client put on a call that Gemini did not make.
 UNCHECKED_SIGNATURE = "skip_thought_signature_validator"
+# The start of the real signature that older releases of the client put there.
+BORROWED_SIGNATURE = "ErQCCrECAdHtim8MtxgeMCRC"
 
 
 def values(parts, key):
@@ -50,7 +52,8 @@ class GeminiServer(ProviderServer):
             after_user = previous == "user" or not waiting
             require(after_user, "A function call must follow a user turn or a function response.")
             for signature in values(parts, "thoughtSignature"):
-                known = signature == UNCHECKED_SIGNATURE or decoded(signature) in self.signatures
+                allowed = signature.startswith((UNCHECKED_SIGNATURE, BORROWED_SIGNATURE))
+                known = allowed or decoded(signature) in self.signatures
                 require(known, "Corrupted thought signature.")
             if waiting:
                 unsigned |= "thoughtSignature" not in next(p for p in parts if "functionCall" in p)

@@ -38,6 +38,8 @@ class Description(NamedTuple):
     """The model that the client was told it resembles: `tiktoken_model_name`, `base_model_id`."""
     profile: Limits = Limits()
     """The limits in the model's `profile`."""
+    takes_late_system_messages: bool = False
+    """What the profile says of it. Claude's client goes by that, and otherwise raises an error."""
 
 
 def describe(model: Any) -> Description:
@@ -63,6 +65,7 @@ def describe(model: Any) -> Description:
         version,
         _text(fields, "tiktoken_model_name", "base_model_id"),
         _profile(model, name),
+        bool((getattr(model, "profile", None) or {}).get("mid_conversation_system_messages")),
     )
 
 
@@ -70,7 +73,11 @@ def with_name(description: Description, name: object) -> Description:
     """The description for a call that passes `model=name`. The profile was for the old name."""
     if not isinstance(name, str) or name in (description.name, description.deployment):
         return description
-    return description._replace(name=versioned(name, description.version), profile=Limits())
+    return description._replace(
+        name=versioned(name, description.version),
+        profile=Limits(),
+        takes_late_system_messages=False,
+    )
 
 
 def _text(fields: Mapping[str, Any], *keys: str) -> str | None:

@@ -55,6 +55,7 @@ def resolve(
         checks_thinking_prefix=claude is not None and _checks_thinking_prefix(claude),
         keeps_earlier_thinking=claude is not None and _keeps_earlier_thinking(claude),
         needs_alternation=client in ("bedrock", "mistral") or bool(_ALTERNATING.search(name)),
+        takes_late_system_messages=description.takes_late_system_messages,
     )
 
 

@@ -48,3 +48,5 @@ class ModelSpec:
     """Whether the thinking of earlier turns stays in the prompt, and is billed."""
     needs_alternation: bool = False
     """Whether user and assistant messages must strictly take turns, the user first."""
+    takes_late_system_messages: bool = False
+    """Whether its client sends a system message that stands among the turns as one."""

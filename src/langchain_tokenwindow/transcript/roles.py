@@ -1,6 +1,5 @@
 """The order of roles in a request, for the providers that have rules about it."""
 
-import re
 from itertools import groupby
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -17,9 +16,6 @@ NO_REPLY = "[No reply.]"
 CONTINUE = "[Continue.]"
 NO_QUESTION = "[Start of the conversation.]"
 
-# The Claude models that take no system message among the turns.
-_OLDER_CLAUDE = re.compile(r"claude-(\d|haiku-4|sonnet-4|opus-4(?![-.][89]\b))")
-
 
 def with_valid_roles(messages: list[BaseMessage], rules: ProviderRules) -> list[BaseMessage]:
     """Put a request's roles in an order that the provider takes. No text is lost or changed.
@@ -32,9 +28,7 @@ def with_valid_roles(messages: list[BaseMessage], rules: ProviderRules) -> list[
     elif rules.client in ("google", "bedrock"):
         ordered = _with_missing_turns(messages, strict=False)
     elif rules.client == "anthropic":
-        ordered = _system_in_place(
-            messages, takes_system=not _OLDER_CLAUDE.search(rules.name or "")
-        )
+        ordered = _system_in_place(messages, takes_system=rules.takes_late_system_messages)
     else:
         return messages
     return or_original(ordered, messages)

@@ -48,6 +48,10 @@ class ProviderRules(Protocol):
         """Whether the user and the assistant must strictly take turns."""
 
     @property
+    def takes_late_system_messages(self) -> bool:
+        """Whether its client sends a system message that stands among the turns as one."""
+
+    @property
     def max_pictures(self) -> int | None:
         """The most pictures that one request may hold."""
 
