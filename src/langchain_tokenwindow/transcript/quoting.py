@@ -21,7 +21,8 @@ _HARMLESS = (
     r"<['\"]|(?<=<<)['\"]",  # `<<'EOF'`
     r"(?<= <) [ -.0-;=?-~]{1,200}(?:<|$)",  # `a < b`, with nothing after it to close a tag
 )
-_OPENING = re.compile(f"<(?!{'|'.join(_HARMLESS)})|[{_LOOKALIKES}]", re.MULTILINE)
+# A pattern that opens with a set of characters skips quickly over all the others.
+_OPENING = re.compile(f"[<{_LOOKALIKES}](?!(?<=<)(?:{'|'.join(_HARMLESS)}))", re.MULTILINE)
 _NOT_IN_A_NAME = re.compile(rf'[\s"<>{_LOOKALIKES}]+')
 _LONGEST_NAME = 80
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -41,6 +42,8 @@ class Line(NamedTuple):
 
 def escape(text: str) -> str:
     """Text that can go inside markup."""
+    if text.isascii() and "<" not in text:
+        return text
     return _OPENING.sub(lambda match: "&lt;" if match[0] == "<" else f"&#{ord(match[0])};", text)
 
 

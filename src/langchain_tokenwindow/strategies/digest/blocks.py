@@ -35,9 +35,8 @@ _MOST_PARALLEL_CALLS = 256
 _LINE_BYTES, _WORD_BYTES = 1500, 100
 # Words that make a sentence likelier to be a decision. One without them can still be chosen.
 _REASONING = re.compile(
-    r"\b(?:because|instead|deci[ds]|cho(?:ose|se)|cause|must|confirm|conclu|ruled? out)"
-    r"|\b(?:porque|parce que|weil|потому|реши)|因为|决定|決定|原因|결정",
-    re.IGNORECASE,
+    r"\b(?:because|instead|deci[ds]|cho(?:ose|se)|cause|must|confirm|conclu|ruled? out"
+    r"|porque|parce que|weil|потому|реши)|因为|决定|決定|原因|결정"
 )
 
 
@@ -135,7 +134,7 @@ def _decisions(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[L
     novelty = novelty_among([e.vocabulary for e in (*before, *events) if not e.heading.tool])
 
     def scored(line: Line) -> tuple[Line, float]:
-        return line, novelty(line.text) * (3 if _REASONING.search(line.text) else 1)
+        return line, novelty(line.text) * (3 if _REASONING.search(line.text.lower()) else 1)
 
     said = (event.lines for event in events if not event.heading.tool)
     best = (max(map(scored, lines), key=itemgetter(1)) for lines in said)

@@ -11,7 +11,10 @@ T = TypeVar("T")
 _LONGEST_LINE = 240  # In characters. A longer line is split.
 _MOST_READ = 2**20  # Of a longer text, only this many characters are read, from its two ends.
 _MOST_LINES_READ = 2**15
-_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s+|(?<=\d\d[.!?])\s+|(?<=[。！？।؟])|(?<=\}),\s*")
+_SENTENCE_END = re.compile(
+    r"([.!?。！？।؟}])"  # With the mark first, the search skips quickly over all else.
+    r"(?:(?<=[^\d\s][.!?])\s+|(?<=\d\d[.!?])\s+|(?<=[。！？।؟])|(?<=\}),\s*)"
+)
 _PIECE = re.compile(rf"\S.{{0,{_LONGEST_LINE - 1}}}(?!\S)|\S{{1,{_LONGEST_LINE}}}")
 # What `grep -n`, `cat -n` and a diff put in front of a line.
 _MARGIN = re.compile(r"[\w./-]+[:-]\d+[:-]|\s*\d+[:\t→|-]|[+>-](?=\s)")
@@ -45,7 +48,7 @@ def ends_of(items: Sequence[T], most: int) -> Sequence[T]:
 
 def sentences_of(line: str) -> list[str]:
     """The sentences of a line. One that is too long is split, between words if it has any."""
-    return [piece for part in _SENTENCE_END.split(line) for piece in _PIECE.findall(part)]
+    return _PIECE.findall(_SENTENCE_END.sub(lambda end: f"{end[1]}\n", line))
 
 
 def as_text(value: Any) -> str:

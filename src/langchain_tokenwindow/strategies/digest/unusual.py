@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from heapq import nlargest
 from itertools import chain
 from math import fsum, log
+from string import punctuation
 
 # Scripts without spaces, from Thai to Chinese, are taken two letters at a time.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s!-/:-@\[-`{{-~{_UNSPACED}]+")
+_NO_PUNCTUATION = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
 _CODE = re.compile(r"\b[a-z]*+\d[a-z\d]*", re.ASCII)
 _FORM = str.maketrans(
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ123456789", "a" * 26 + "A" * 26 + "0" * 9
@@ -28,7 +30,10 @@ _SHORT_LINE = 3  # Added to a line's length in words, so that one rare word alon
 
 def words_in(line: str) -> frozenset[str]:
     """A line's words. All numbers and codes are one word, as routine lines differ in those."""
-    return frozenset(_WORD.findall(_CODE.sub("0", line.lower())))
+    line = _CODE.sub("0", line.lower())
+    if line.isascii():  # The same words, in a quarter of the time.
+        return frozenset(line.encode().translate(_NO_PUNCTUATION).decode().split())
+    return frozenset(_WORD.findall(line))
 
 
 def unusual_lines(lines: Sequence[str]) -> tuple[dict[int, float], frozenset[str]]:
@@ -52,11 +57,11 @@ def unusual_lines(lines: Sequence[str]) -> tuple[dict[int, float], frozenset[str
 def novelty_among(texts: Sequence[frozenset[str]]) -> Callable[[str], float]:
     """A function that says how rare a line's words are among these texts' words, from 0 to 1."""
     counts = Counter(chain.from_iterable(texts))
+    rarity = [1.0, *((1 - log(n, len(texts) + 1)) ** 2 for n in range(1, len(texts) + 1))]
 
     def novelty(line: str) -> float:
         words = words_in(line)
-        rarities = ((1 - log(counts[word] or 1, len(texts) + 1)) ** 2 for word in words)
-        return fsum(rarities) / (len(words) + _SHORT_LINE)
+        return fsum([rarity[counts.get(word, 0)] for word in words]) / (len(words) + _SHORT_LINE)
 
     return novelty
 
