@@ -22,7 +22,7 @@ vocabulary.register()
 
 from benchmarks.speed import cases, chart  # noqa: E402
 from benchmarks.speed.histories import KINDS  # noqa: E402
-from langchain_tokenwindow import Relevance, Summarize  # noqa: E402
+from langchain_tokenwindow import Relevance, Summarize, Truncate  # noqa: E402
 
 CASES = {
     "`prompt \\| model` alone": cases.floor,
@@ -34,6 +34,8 @@ CASES = {
     "peer: llama-index Memory": cases.llama_memory,
     "window": cases.window,
     "window, cold": cases.cold_window,
+    "window, Truncate": partial(cases.window, strategy=Truncate),
+    "window, Truncate, cold": partial(cases.cold_window, strategy=Truncate),
     "window, async": partial(cases.window, asynchronous=True),
     "window, Relevance": partial(cases.window, strategy=Relevance),
     "window, Summarize": partial(cases.window, strategy=Summarize),
@@ -53,6 +55,8 @@ RATIOS = [
     ("window", "peer: exact trim"),
     ("window", "peer: approximate trim"),
     ("window, cold", "peer: exact trim"),
+    ("window, Truncate", "peer: exact trim"),
+    ("window, Truncate, cold", "peer: exact trim"),
     ("middleware", "peer: summarising middleware"),
     ("middleware", "peer: the same, compacted"),
     ("count", "peer: ChatOpenAI's count"),

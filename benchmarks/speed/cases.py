@@ -140,9 +140,9 @@ def window(setting, strategy=Digest, asynchronous=False):
         yield partial(_run, step, asynchronous, request)
 
 
-def cold_window(setting):
+def cold_window(setting, strategy=Digest):
     while True:
-        yield partial(setting.window().invoke, next(setting.requests()))
+        yield partial(setting.window(strategy).invoke, next(setting.requests()))
 
 
 def trim(setting, counter=exact):
@@ -154,11 +154,22 @@ def trim(setting, counter=exact):
 approximate_trim = partial(trim, counter=count_tokens_approximately)
 
 
+class Unsent(ChatOpenAI):
+    """Ends a call as soon as the middleware has made its request."""
+
+    def invoke(self, *args, **kwargs):
+        return AIMessage("")
+
+
 def middleware(setting, strategy=Digest):
-    ours, response = TokenWindowMiddleware(setting.window(strategy)), ModelResponse([AIMessage("")])
+    ours, model = TokenWindowMiddleware(setting.window(strategy)), Unsent(model=MODEL, api_key="-")
+
+    def handler(request):
+        return ModelResponse([request.model.bind().invoke(request.messages)])
+
     for messages in setting.requests():
-        request = ModelRequest(model=OPENAI, messages=messages, state={"messages": messages})
-        yield partial(ours.wrap_model_call, request, lambda _: response)
+        request = ModelRequest(model=model, messages=messages, state={"messages": messages})
+        yield partial(ours.wrap_model_call, request, handler)
 
 
 def stock_middleware(setting, compacted=False):

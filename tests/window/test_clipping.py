@@ -11,6 +11,7 @@ from langchain_core.messages import (
 )
 
 from langchain_tokenwindow import ContextBudgetError, TokenCounter, TokenWindow, Truncate
+from langchain_tokenwindow.window.clipping import clip_round
 from tests.support.chats import MODEL, chat, count, picture, prose, tool_round
 
 QUESTION = HumanMessage("Look into it.")
@@ -208,3 +209,15 @@ def test_changing_system_messages_among_the_rounds_leave_the_prefix_alone():
         messages += [*tool_round(number, prose(100)), SystemMessage(f"Step {number}.")]
         views.append([message.content for message in fit(messages).messages])
     assert sum(later[: len(view)] != view for view, later in pairwise(views)) <= 10
+
+
+def test_a_marker_points_to_where_the_omission_starts_in_the_whole_text():
+    texts = [f"block{n} " + prose(400, n) for n in range(60)]
+    messages = tool_round(0, [{"type": "text", "text": text} for text in texts])
+    _, result = clip_round(messages, count, aim=2000, most=2000, position=7)
+    whole = "".join(texts)
+    for block in result.content:
+        head, offset = re.match(r"(.*?)\n\[… .*?ref=8, offset=(\d+)", block["text"], re.S).groups()
+        assert whole[: int(offset)].endswith(head)
+    offset = re.search(r"more blocks omitted.*offset=(\d+)", result.text)[1]
+    assert whole[int(offset) :].startswith(f"block{len(result.content)} ")

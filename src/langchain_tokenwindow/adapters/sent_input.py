@@ -75,7 +75,9 @@ class SentInput:
         texts = [values[name] for name in names if isinstance(values.get(name), str)]
         asked = self._given[-1]
         if texts and len(self._given) == 1 and (named or not _holds(rendered, asked)):
-            rendered = [HumanMessage(max(texts, key=lambda text: _likeness(text, asked.text)))]
+            if len(texts) > 1:
+                texts = [max(texts, key=lambda text: _likeness(text, asked.text))]
+            rendered = [HumanMessage(texts[0])]
         self.through_steps(self._given if texts else before, rendered)
 
     def through_calls(

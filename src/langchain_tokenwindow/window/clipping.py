@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langchain_tokenwindow.transcript.entries import kind_of
 from langchain_tokenwindow.transcript.media import is_media, without_media
 from langchain_tokenwindow.transcript.messages import plain_text
 from langchain_tokenwindow.transcript.quoting import keep_ends
 
-Hint = Callable[[int], str]
+Hint = Callable[[str, int], str]
+"""Adds to a marker, given the text that is clipped and the offset of the omission in it."""
 
 _FEWEST_CHARACTERS = 60  # What each text keeps while there is anything else to give up.
 _SMALLEST_BLOCK = 400  # Rather than cut every block below this, later blocks are left out.
@@ -75,7 +77,8 @@ def _shorten(
     view = list(messages)
     for index, share in enumerate(share_out(lengths, characters)):
         if share < lengths[index]:
-            message, hint = view[index], _hint(None if position is None else position + index)
+            message = view[index]
+            hint = _hint(message, None if position is None else position + index)
             if isinstance(message, AIMessage):
                 update = _shorter_reply(message, share)
             else:
@@ -85,10 +88,17 @@ def _shorten(
     return view
 
 
-def _hint(position: int | None) -> Hint:
+def _hint(message: BaseMessage, position: int | None) -> Hint:
+    """Points to where an omission starts in the text that `read_history` pages through."""
     if position is None:
-        return lambda offset: ""
-    return lambda offset: f"; use search_history, or read_history(ref={position}, offset={offset})"
+        return lambda part, offset: ""
+    whole = plain_text(message)
+
+    def hint(part: str, offset: int) -> str:
+        offset += max(whole.find(part), 0)
+        return f"; use search_history, or read_history(ref={position}, offset={offset})"
+
+    return hint
 
 
 def _shorter(value: Any, characters: int, hint: Hint) -> Any:
@@ -96,15 +106,19 @@ def _shorter(value: Any, characters: int, hint: Hint) -> Any:
     if _length(value) <= characters:
         return value
     if isinstance(value, str):
-        return keep_ends(value, characters, hint)
+        return _ends(value, characters, hint)
     if isinstance(value, list) and all(map(_is_data, value)):
-        return [{"type": "text", "text": keep_ends(_as_json(value), characters, hint)}]
+        return [{"type": "text", "text": _ends(_as_json(value), characters, hint)}]
     if isinstance(value, list):
         return _shorter_blocks(value, characters, hint)
     if key := _text_key(value):
         return {**value, key: _shorter(value[key], characters, hint)}
-    text = keep_ends(_as_json(value), characters, hint)  # A block of data, which has no text.
+    text = _ends(_as_json(value), characters, hint)  # A block of data, which has no text.
     return {"type": "text", "text": text, **_cache_mark(value)}
+
+
+def _ends(text: str, characters: int, hint: Hint) -> str:
+    return keep_ends(text, characters, partial(hint, text))
 
 
 def _shorter_blocks(blocks: list[Any], characters: int, hint: Hint) -> list[Any]:
@@ -119,8 +133,9 @@ def _shorter_blocks(blocks: list[Any], characters: int, hint: Hint) -> list[Any]
     shares = share_out(list(map(_length, left)), characters)
     short = [_shorter(block, share, hint) for block, share in zip(left, shares, strict=True)]
     if gone:
+        where = hint(plain_text(HumanMessage([blocks[texts[kept]]])), 0)
         last = texts[kept - 1]  # Nothing before it has gone, so it is in the same place.
-        short[last] = _with_ending(short[last], f"\n[… {len(gone)} more blocks omitted{hint(0)} …]")
+        short[last] = _with_ending(short[last], f"\n[… {len(gone)} more blocks omitted{where} …]")
         for at in gone:
             if (mark := _cache_mark(blocks[at])) and isinstance(short[last], dict):
                 short[last] = {**short[last], **mark}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
 from langchain_tokenwindow.bridge import Steps, arun, run
@@ -113,6 +114,11 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
             chunks = [c for c in chunks if "model_name" in getattr(c, "response_metadata", ())][:1]
         yield from call.answered(merged(chunks))
 
+    def _input(self, messages: list[BaseMessage]) -> Any:
+        """A chat model would convert each message of a list again, but trusts a prompt value."""
+        is_chat_model = isinstance(self.model, BaseChatModel)
+        return ChatPromptValue.model_construct(messages=messages) if is_chat_model else messages
+
     def _invoke(self, input: Any, config: RunnableConfig | None, options: Any) -> Steps[Any]:
         call = self._call(input, config, options)
         config = config if config and "callbacks" in config else ensure_config(config)
@@ -125,8 +131,8 @@ class FittedModel(Runnable[LanguageModelInput, Any]):
             return self.model
 
         reply = yield from call.send(
-            lambda messages: model().invoke(messages, config, **options),
-            lambda messages: model().ainvoke(messages, config, **options),
+            lambda messages: model().invoke(self._input(messages), config, **options),
+            lambda messages: model().ainvoke(self._input(messages), config, **options),
         )
         reply = call.stamp(reply)
         yield from self._answered(call, [reply])

@@ -211,10 +211,18 @@ class Planner:
         if not self.history.span:
             return cut
         previous = self.history.turn_at(self.history.span[-1])
-        if cut <= previous.start or len(previous) > SEGMENT:
-            return cut
         most = min(room, max(self.budget // 2, room - sum(self._held)))
-        return previous.start if self.history.tokens_from(previous.start) <= most else cut
+        if cut <= previous.start:
+            return cut
+        if len(previous) <= SEGMENT and self.history.tokens_from(previous.start) <= most:
+            return previous.start
+        # Failing that, its end stays. A result that no reply has followed is still the newest.
+        last = self.history.newest()
+        unanswered = self.history.has_rounds(previous[-1:])
+        fits = last > previous.start and self._history_tokens(last) <= (
+            room if unanswered else most
+        )
+        return min(cut, last) if fits else cut
 
     def _clipped_previous_turn(self, cut: int, left: int) -> Pin | None:
         """What can be kept of a previous turn whose talk alone is more than all the room."""
@@ -273,7 +281,7 @@ class Planner:
 
         def runs(strategy: Strategy) -> bool:
             if strategy.when == "tool work":
-                return evicting and self._has_tool_work()
+                return evicting and self.has_tool_work()
             owned = strategy.when == "owned" and self.request.owner is not None
             return evicting or owned or strategy.when == "always"
 
@@ -284,7 +292,8 @@ class Planner:
             wanted, int(self.budget * (_HELD_SHARE_WITH_TOOLS if uses_tools else share))
         )
 
-    def _has_tool_work(self) -> bool:
+    def has_tool_work(self) -> bool:
+        """Whether the conversation has used tools."""
         seen = any(sizes.has_rounds(sizes.measured) for sizes in (self.rounds, self.history))
         return seen or self.request.transcript.has_tool_work()
 
