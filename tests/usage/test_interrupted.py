@@ -13,6 +13,7 @@ from langchain_core.messages import AIMessageChunk
 
 from langchain_tokenwindow.usage import TokenUsageCallbackHandler, tracker
 from tests.support.server import Refused
+from tests.support.versions import needs
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, count, result, start, tokens
 from tests.usage.test_reported import Scripted
 
@@ -57,8 +58,17 @@ def test_a_stream_closed_early_records_what_arrived(server, usage, config, how):
     assert (call.status, call.estimated, call.lower_bound) == ("cancelled", True, True)
 
 
+CANCELS_AINVOKE = needs("langchain-core", "1.9.2", "tells no callback of a cancelled ainvoke")
+
+
 @pytest.mark.filterwarnings("ignore:.*version=.v3.*deprecated")
-@pytest.mark.parametrize("way", ["ainvoke", "astream", "agent", "agent v3"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "astream",
+        *(pytest.param(w, marks=CANCELS_AINVOKE) for w in ("ainvoke", "agent", "agent v3")),
+    ],
+)
 async def test_a_cancelled_task_records_what_arrived(server, usage, config, way):
     server.cut, server.stall = 4, True
     model = server.openai(streaming=True)
@@ -75,6 +85,7 @@ async def test_a_cancelled_task_records_what_arrived(server, usage, config, way)
     assert (call.status, tokens(call)) == ("cancelled", (billed(server)[0], count(SAID)))
 
 
+@CANCELS_AINVOKE
 async def test_a_call_cancelled_while_it_waits_records_its_prompt(server, usage, config):
     server.cut, server.stall = 0, True
     await cancel_once(server.stalled.is_set, server.openai().ainvoke(QUESTION, config))
