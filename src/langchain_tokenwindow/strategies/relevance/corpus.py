@@ -1,7 +1,7 @@
 """All the messages that one turn may quote, as the rows of one index."""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
@@ -89,8 +89,8 @@ class Corpus:
 
     def quote(self, row: int, score: float, passage: str | None) -> Quote:
         """The quote of a row whose message has been read."""
-        position, source, entry = self._locate(row)[1], self.source(row), self.entry(row)
-        if source is None or entry is None:
+        position, source = self._locate(row)[1], self.source(row)
+        if source is None or (entry := self.entry(row)) is None:
             return Quote(position, score, passage)
         return Quote(
             position, score, passage, source=source, message=entry.message, time=entry.time
@@ -110,7 +110,7 @@ class Corpus:
     @cached_property
     def _names(self) -> list[str]:
         """Each other conversation's title or id. Titles that are alike are numbered."""
-        names, seen = [], Counter[str]()
+        names, seen = [], defaultdict[str, int](int)
         for source in self._others:
             seen[name := source.listing.title or source.listing.session_id] += 1
             names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -88,8 +89,8 @@ class Postings:
 
     def least_frequencies(self, terms: bytes) -> Rows:
         """For the `hashes` of some terms, a number of rows that is sure to have each."""
-        sizes: Rows = self._ranges(_lowest(terms))[1] - np.count_nonzero(self.rows < 0)
-        return sizes.clip(0)
+        sizes: Rows = np.maximum(self._ranges(_lowest(terms))[1] - self._dropped, 0)
+        return sizes
 
     def find(self, terms: bytes, skip: NDArray[np.bool_]) -> Hits:
         """Look up the `hashes` of some terms, except for those flagged in `skip`."""
@@ -98,7 +99,7 @@ class Postings:
         term = np.repeat(np.arange(len(sizes)), sizes)
         found = self.packed[np.arange(len(term)) + (starts - sizes.cumsum() + sizes)[term]]
         row = self.rows[_row(found)]
-        kept = row >= 0 if (row < 0).any() else slice(None)
+        kept = row >= 0 if self._dropped else slice(None)
         return Hits(term[kept], row[kept], (found[kept] & _COUNT_MASK).astype(np.float32))
 
     def to_bytes(self) -> bytes:
@@ -126,10 +127,14 @@ class Postings:
             new &= part._ranges(lowest)[1] == 0
         return np.bincount(_row(self.packed[firsts[new]]), minlength=len(self.rows))
 
+    @cached_property
+    def _dropped(self) -> int:
+        return int(np.count_nonzero(self.rows < 0))
+
     def _ranges(self, lowest: NDArray[np.uint64]) -> tuple[Rows, Rows]:
         """Where the postings of each term start, and how many there are."""
-        starts = np.searchsorted(self.packed, lowest)
-        return starts, np.searchsorted(self.packed, lowest | _LOW_MASK, side="right") - starts
+        starts = self.packed.searchsorted(lowest)
+        return starts, self.packed.searchsorted(lowest | _LOW_MASK, side="right") - starts
 
 
 def _lowest(terms: bytes) -> NDArray[np.uint64]:

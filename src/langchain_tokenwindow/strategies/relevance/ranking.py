@@ -219,6 +219,9 @@ def _last(flags: Flags) -> Flags:
 
 def _shift(values: NDArray[T], by: int) -> NDArray[T]:
     """Give each message the value of the one that is `by` places before it."""
-    shifted = np.roll(values, by)
-    shifted[slice(by) if by > 0 else slice(by, None)] = 0
+    shifted = np.zeros_like(values)
+    if by > 0:
+        shifted[by:] = values[:-by]
+    else:
+        shifted[:by] = values[-by:]
     return shifted

@@ -43,7 +43,8 @@ class _Answer:
     @property
     def nbytes(self) -> int:
         quotes = self.recall.quotes
-        return 512 + sum(200 + size_of(quote.passage) + size_of(quote.message) for quote in quotes)
+        held = [part for quote in quotes for part in (quote.passage, quote.message) if part]
+        return 512 + 200 * len(quotes) + size_of(held)
 
 
 def select(strategy: "Relevance", past: Past, embedder: Embedder | None) -> Steps[Recall]:
