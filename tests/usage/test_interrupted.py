@@ -58,7 +58,7 @@ def test_a_stream_closed_early_records_what_arrived(server, usage, config, how):
     assert (call.status, call.estimated, call.lower_bound) == ("cancelled", True, True)
 
 
-CANCELS_AINVOKE = needs("langchain-core", "1.9.2", "tells no callback of a cancelled ainvoke")
+REPORTS_CANCEL = needs("langchain-core", "1.9.2", "tells no callback of a cancelled ainvoke")
 
 
 @pytest.mark.filterwarnings("ignore:.*version=.v3.*deprecated")
@@ -66,7 +66,7 @@ CANCELS_AINVOKE = needs("langchain-core", "1.9.2", "tells no callback of a cance
     "way",
     [
         "astream",
-        *(pytest.param(w, marks=CANCELS_AINVOKE) for w in ("ainvoke", "agent", "agent v3")),
+        *(pytest.param(w, marks=REPORTS_CANCEL) for w in ("ainvoke", "agent", "agent v3")),
     ],
 )
 async def test_a_cancelled_task_records_what_arrived(server, usage, config, way):
@@ -85,7 +85,7 @@ async def test_a_cancelled_task_records_what_arrived(server, usage, config, way)
     assert (call.status, tokens(call)) == ("cancelled", (billed(server)[0], count(SAID)))
 
 
-@CANCELS_AINVOKE
+@REPORTS_CANCEL
 async def test_a_call_cancelled_while_it_waits_records_its_prompt(server, usage, config):
     server.cut, server.stall = 0, True
     await cancel_once(server.stalled.is_set, server.openai().ainvoke(QUESTION, config))
