@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from langchain_tokenwindow.cache import cached_property
 
 from .postings import Hits, Postings, Rows, Vocabulary, hashes
 from .terms import PART, fold, split, terms

@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.strategies.base import Past, Quote
 from langchain_tokenwindow.transcript.messages import plain_text
 

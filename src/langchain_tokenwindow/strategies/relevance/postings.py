@@ -3,11 +3,12 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from langchain_tokenwindow.cache import cached_property
 
 from .terms import unspaced_terms, word_terms
 
