@@ -175,6 +175,65 @@ def test_a_go_ahead_brings_the_request_that_it_agreed_to():
     assert TASK.text in user_text(fit(messages))
 
 
+def talk(*texts):
+    return [m for text in texts for m in (AIMessage("Shall I?"), HumanMessage(text))]
+
+
+@pytest.mark.parametrize("earlier_tasks", [0, 1, 5])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ["Yes, that sounds good, go ahead."],
+        ["The EU.", "yes"],
+        ["Only those in the EU, and only the ones that were written since the audit in May.", "ok"],
+    ],
+)
+def test_a_task_outlasts_the_talk_that_leads_to_its_tool_work(earlier_tasks, answers):
+    messages = []
+    for number in range(earlier_tasks):
+        messages += [HumanMessage(f"Is log {number} healthy?"), *round_(900 + number)]
+        messages.append(AIMessage("It is."))
+    messages += [TASK, *talk(*answers)]
+    for number in range(30):
+        messages += talk("Continue.") if number in (15, 22) else []
+        messages += round_(number)
+        text = user_text(fitted := fit(messages))
+        assert all(said in text for said in (TASK.text, *answers))
+    assert fitted.dropped > 30
+
+
+def test_a_long_task_that_was_agreed_to_is_clipped_and_keeps_its_answers():
+    messages = [TASK, *round_(99), *talk("Start here. " + "detail " * 1500, "The EU.", "yes")]
+    text = user_text(fit([*messages, *rounds(0, 30)]))
+    assert all(said in text for said in (TASK.text, "Start here.", "The EU."))
+
+
+@pytest.mark.parametrize(
+    ("tool", "args"),
+    [
+        ("terraform_plan", {"targets": ["module.db", "module.vpc"]}),
+        ("get_floor_plan", {"rooms": ["hall", "attic"]}),
+        ("migrate", {"plan": "add column\ndrop column"}),
+        ("get_todos", {"tags": ["home", "work"]}),
+    ],
+)
+@pytest.mark.parametrize("at", [1, 60, 99])
+def test_a_todo_list_is_not_replaced_by_another_kind_of_plan(tool, args, at):
+    todos = round_(0, "Updated.", "write_todos", {"todos": ["Read logs", "Email Bob"]})
+    messages = [TASK, *todos, *rounds(1, at), *round_(at, "ok", tool, args), *rounds(at + 1, 100)]
+    assert note_in(fit(messages)).startswith("Your plan as of #2:\n- Read logs\n- Email Bob\n")
+
+
+def test_a_long_series_of_numbers_is_not_listed_as_names():
+    assert "Other names" not in note_in(fit([TASK, *rounds(0, 16)]))
+
+
+def test_a_page_of_history_is_quoted_without_its_paging_lines():
+    page = "<#2 offset=0><tool output>\nThe depot is shut.\n<90 more characters: read_history()>"
+    note = note_in(fit([TASK, *round_(0, page, "read_history", {"ref": 2}), *rounds(1, 16)]))
+    assert "#2 read_history(2)\n| The depot is shut.\n#4" in note
+
+
 def test_a_huge_request_is_clipped_and_leaves_room_for_the_note():
     task = HumanMessage("Start here. " + "detail " * 1500 + "End here.")
     fitted = fit([task, *rounds(0, 3), AIMessage("Done."), HumanMessage("More."), *rounds(3, 40)])

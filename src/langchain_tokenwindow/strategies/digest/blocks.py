@@ -20,6 +20,7 @@ from langchain_tokenwindow.strategies.digest.events import (
     Heading,
     Line,
     calls_in,
+    current_plan,
     events_in,
 )
 from langchain_tokenwindow.strategies.digest.unusual import novelty_among
@@ -50,7 +51,7 @@ class Block:
         key: The conversation's key at `stop`, by which an edit is noticed.
         events: All that happened, or `None` once the block is too old for that to be kept.
         calls: The heading of every call.
-        plan: The steps of the last plan that was set in it.
+        plan: The call in it that set the plan.
         findings: The results' most unusual lines, with their scores.
         decisions: The agent's most telling sentences, with their scores.
     """
@@ -60,7 +61,7 @@ class Block:
     key: str = ""
     events: list[Event] | None = field(default_factory=list)
     calls: list[Heading] = field(default_factory=list)
-    plan: list[Line] | None = None
+    plan: Event | None = None
     findings: list[tuple[Line, float]] = field(default_factory=list)
     decisions: list[tuple[Line, float]] = field(default_factory=list)
 
@@ -71,7 +72,7 @@ class Block:
         self.stop, self.key = stop, past.key(stop)
         self.events = events = [*(self.events or ()), *new]
         self.calls += (event.heading for event in new if event.heading.tool)
-        self.plan = next((e.plan for e in reversed(new) if e.plan is not None), self.plan)
+        self.plan = current_plan([self.plan, *new])
         self.findings, self.decisions = _findings(events, before), _decisions(events, before)
 
     @property

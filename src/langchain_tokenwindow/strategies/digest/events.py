@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.strategies.digest.text import (
     as_text,
     ends_of,
@@ -28,7 +28,14 @@ _MOST_LINES = 200  # Of a longer text, only the two ends and the unusual lines a
 _FEW_LINES = 8  # A word that more of a result's lines have does not tell them apart.
 _LISTING = 20  # Lines. The line numbers of a few matches are worth keeping, but not of more.
 _ARGUMENT_CHARACTERS = 90
-_PLAN = re.compile(r"to_?do|checklist|(?<![a-z])plan(?![a-z])", re.IGNORECASE)
+_TODO_TOOL = re.compile(r"to_?do|checklist", re.IGNORECASE)
+_PLAN_TOOL = re.compile(rf"{_TODO_TOOL.pattern}|(?<![a-z])plan(?![a-z])", re.IGNORECASE)
+_PLAN_ARGUMENT = re.compile(
+    r"(?:to_?dos?|checklist|plan)(?:_?(?:list|items|steps))?", re.IGNORECASE
+)
+_STEPS_ARGUMENTS = ("steps", "tasks", "items", "list", "content", "text", "input")
+_HISTORY_TOOLS = ("read_history", "search_history")
+_PAGING = re.compile(r"^(?:<.*>|For more of a message, .*)$", re.MULTILINE)  # In their answers.
 _NOT_IN_A_TOOL_NAME = re.compile(r"[^\w.-]")
 
 
@@ -159,10 +166,20 @@ def events_in(
             yield Event(heading, lines, {}, words_in(" ".join(said)))
 
 
+def current_plan(events: Iterable[Event | None]) -> Event | None:
+    """The call that set the agent's plan: the last to a to-do tool, or else the last of any."""
+
+    def rank(event: Event) -> tuple[bool, int]:
+        return bool(_TODO_TOOL.search(event.heading.tool)), event.heading.position
+
+    return max((e for e in events if e and e.plan is not None), key=rank, default=None)
+
+
 def _plan_in(call: Call) -> list[str] | None:
     """The steps that a call sets, if it is to a tool such as `write_todos` or `update_plan`."""
     for name, value in call.arguments.items():
-        if _PLAN.search(f"{call.tool} {name}"):
+        holds_steps = name in _STEPS_ARGUMENTS and _PLAN_TOOL.search(call.tool)
+        if holds_steps or _PLAN_ARGUMENT.fullmatch(str(name)):
             if isinstance(value, list):
                 return [shorten(_step(step), 200) for step in value[:_MOST_LINES]]
             if isinstance(value, str) and len(steps := lines_of(value)) > 1:
@@ -197,7 +214,7 @@ def _call_event(position: int, call: Call, result: str, failed: bool) -> Event:
 
     sent = ends_of([line for value in values.values() for line in lines_of(value)], _MOST_LINES)
     lines = [Line(heading, i - len(sent), "sent", text) for i, text in enumerate(sent)]
-    returned = lines_of(result)
+    returned = lines_of(_PAGING.sub("", result) if tool in _HISTORY_TOOLS else result)
     unusual, vocabulary = unusual_lines(returned)
     kept = sorted({*ends_of(range(len(returned)), _MOST_LINES), *unusual})
     lines += (Line(heading, i, "returned", returned[i]) for i in kept)

@@ -6,7 +6,13 @@ from statistics import median
 
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.strategies.digest.blocks import BLOCK, Block, read_blocks
-from langchain_tokenwindow.strategies.digest.events import Event, Heading, Line, events_in
+from langchain_tokenwindow.strategies.digest.events import (
+    Event,
+    Heading,
+    Line,
+    current_plan,
+    events_in,
+)
 from langchain_tokenwindow.strategies.digest.frozen import once_for_each_cut
 from langchain_tokenwindow.strategies.digest.layout import Item, needs_heading, text_of, write
 from langchain_tokenwindow.strategies.digest.ranking import Ranking
@@ -94,9 +100,8 @@ def _clear_score(findings: Sequence[tuple[Line, float]]) -> float:
 
 def _plan(blocks: Sequence[Block], kept: Sequence[Event]) -> list[Line]:
     """The steps of the latest plan, unless that is in view."""
-    if any(event.plan is not None for event in kept):
-        return []
-    return next((block.plan for block in reversed(blocks) if block.plan is not None), [])
+    event = current_plan([*(block.plan for block in blocks), *kept])
+    return event.plan if event and event.plan and event not in kept else []
 
 
 class _Choice:

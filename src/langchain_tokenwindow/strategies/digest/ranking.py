@@ -1,7 +1,7 @@
 """Which lines and names the agent is likeliest to need again. Each list has the best first."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -17,6 +17,7 @@ _WEIGHTS = {"sent": 4.0, "said": 2.0, "returned": 1.0}
 _WORD_WEIGHT = 0.3  # Of a plain word that the agent or the user used, beside a name.
 _LEAST_NAME_WEIGHT, _LEAST_LINE_WEIGHT = 0.02, 0.1  # Below these, tokens are better left unspent.
 _SHORT_RESULT = 8  # Lines. Each line of such a result is likely to be the answer.
+_MOST_NUMBERS = 20
 _SHORTEST_LINE = 12  # In bytes. A shorter line of a long text means little alone.
 
 
@@ -45,7 +46,7 @@ class Ranking:
                 weight = self._recency(event) * _WEIGHTS[source]
                 if source == "returned":  # One of a long listing is unlikely to be the one.
                     weight /= len(names) ** 0.5 or 1
-                for name in names:
+                for name in _without_series(names) if source == "returned" else names:
                     weights[name] += weight
                     seen_at[name] = event.heading.position
         asked = {name for line in lines_of(self.question) for name in names_in(line)}
@@ -98,6 +99,12 @@ class Ranking:
 
     def _recency(self, event: Event) -> float:
         return 1 / (1 + max(self.cut - event.heading.position, 0) / _IN_PLAY_HALF_AGE)
+
+
+def _without_series(names: Collection[str]) -> Iterable[str]:
+    """A result's names, less its numbers if it has too many for any one to stand out."""
+    others = [name for name in names if not name.isdigit()]
+    return others if len(names) - len(others) > _MOST_NUMBERS else names
 
 
 def _line_weights(event: Event, interests: Mapping[str, float]) -> dict[Line, float]:

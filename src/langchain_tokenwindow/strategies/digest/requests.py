@@ -1,7 +1,10 @@
-"""The user's own requests from evicted turns that had tool work."""
+"""The user's own requests from evicted turns that had tool work or led up to it."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
+from functools import cache
+from heapq import nlargest
+from itertools import chain, islice, takewhile
 
 from langchain_tokenwindow.strategies.base import Past, Quote
 from langchain_tokenwindow.transcript.entries import Transcript, kind_of
@@ -11,21 +14,23 @@ from langchain_tokenwindow.transcript.quoting import clip_text, escape
 # How many messages are searched, from the start and back from the cut. A long stored conversation
 # is thus never read whole.
 _FROM_START, _FROM_CUT = 256, 8192
-_MOST_REQUESTS = 32
-_SHARE, _SHARE_OF_OTHERS = 0.7, 0.35  # Of the allowance: with the first and newest, and the rest.
-_GO_AHEAD = 24  # A request of fewer characters may only agree to the one before it.
+_MOST_TASKS = 32
+_MOST_TALK = 8  # The turns without tools that count as leading up to a task.
+# Shares of the allowance: for the main requests, for all together, and the least for the others.
+_MAIN_SHARE, _USUAL_SHARE, _LEAST_FOR_OTHERS = 0.7, 0.35, 0.1
 
 
 def requests_in(past: Past) -> tuple[list[Quote], int]:
     """The requests to quote, and their tokens.
 
-    The first and the newest are always among them, and are clipped if they must be. Others are
-    quoted whole or not at all, the newest first.
+    The main ones are always among them, and are clipped if they must be. Those are the first, the
+    newest, and the longest of the messages that led up to them: a "yes" means nothing without the
+    task that it agrees to. Others are quoted whole or not at all, the newest first.
     """
-    texts = _distinct_texts(past)
+    texts, main = _candidates(past)
     quotes: list[Quote] = []
     spent = past.day_tokens  # The window holds back a line for today's date.
-    days = set()
+    days: set[date | None] = set()
 
     def tokens(position: int, text: str) -> int:
         day = past.day(past.time(position))
@@ -36,46 +41,72 @@ def requests_in(past: Past) -> tuple[list[Quote], int]:
         limit = most - tokens(position, "")
         return clip_text(texts[position], limit, lambda text: past.count(escape(text)))
 
-    # The shorter goes first, so that the longer has all that it leaves.
-    main = sorted(islice(texts, 2), key=lambda position: len(texts[position]))
-    for index, position in enumerate([*main, *islice(texts, 2, None)]):
-        if position in main:
-            most = (int(past.allowance * _SHARE) - spent) // (len(main) - index)
-        else:
-            most = int(past.allowance * _SHARE_OF_OTHERS) - spent
+    def add(position: int, most: int) -> int:
+        """Quote a request if it fits, and return the tokens that it took."""
         text = clipped(position, most)
         whole = text == texts[position]
-        if (whole or position in main) and (needed := tokens(position, text)) <= most:
-            quotes.append(Quote(position, passage=None if whole else text))
-            spent += needed
-            days.add(past.day(past.time(position)))
+        if not (whole or position in main) or (needed := tokens(position, text)) > most:
+            return 0
+        quotes.append(Quote(position, passage=None if whole else text))
+        days.add(past.day(past.time(position)))
+        return needed
+
+    # The shorter go first, so that the longer have all that those leave.
+    for index, position in enumerate(sorted(main, key=lambda position: len(texts[position]))):
+        spent += add(position, (int(past.allowance * _MAIN_SHARE) - spent) // (len(main) - index))
+    limit = int(max(past.allowance * _USUAL_SHARE, spent + past.allowance * _LEAST_FOR_OTHERS))
+    for position in islice(texts, len(main), None):
+        spent += add(position, limit - spent)
     return quotes, spent if quotes else 0
 
 
-def _distinct_texts(past: Past) -> dict[int, str]:
-    """Each request that is not in view, by position: the first, then from the newest back."""
+def _candidates(past: Past) -> tuple[dict[int, str], list[int]]:
+    """Each distinct request that is not in view, by position and best first, and the main ones."""
     transcript, cut = past._transcript, len(past.evicted)
+    text_at = cache(lambda position: plain_text(transcript[position]))
     first_call = next(transcript.find("cr", range(min(cut, _FROM_START))), -1)
-    newest = list(islice(_requests_before(transcript, cut), _MOST_REQUESTS))
-    first = list(_requests_before(transcript, first_call + 1))[::-1] or newest[-1:]
-    if first and len(plain_text(transcript[first[0]])) < _GO_AHEAD:
-        earlier = range(max(first[0] - _FROM_START, 0), first[0])
-        first += islice(transcript.find("u", earlier, backwards=True), 1)
-    positions: dict[str, int] = {}
-    for position in (*first[:1], *newest[:1], *first[1:], *newest[1:]):
-        if position not in past.pinned and (text := plain_text(transcript[position])):
-            positions.setdefault(text, position)
-    return {position: text for text, position in positions.items()}
+    newest = list(islice(_tasks_before(transcript, cut), _MOST_TASKS))
+    first = list(_tasks_before(transcript, first_call + 1)) or newest[-1:]
+    tasks = [*first, *newest]
+    # The tool work that these lead to is in view, or is still to come.
+    pending = _turns_without_tools(transcript, cut)
+
+    def distinct(positions: Iterable[int]) -> list[int]:
+        by_text: dict[str, int] = {}
+        for position in positions:
+            if position not in past.pinned and text_at(position):
+                by_text.setdefault(text_at(position), position)
+        return list(by_text.values())
+
+    def longest(positions: Sequence[int]) -> list[int]:
+        return nlargest(1, positions, key=lambda position: len(text_at(position)))
+
+    def stated_earlier(tasks: Sequence[list[int]]) -> list[int]:
+        """Where the first such task is stated whose last message may only be a go-ahead."""
+        return next((longest(task) for task in tasks if longest(task) != task[:1]), [])
+
+    main = distinct(task[0] for task in tasks)[:2]
+    main = distinct([*main, *stated_earlier(first), *stated_earlier(newest), *longest(pending)])
+    others = chain(*newest[:1], pending, *first, *newest[1:])
+    return {position: text_at(position) for position in distinct([*main, *others])}, main
 
 
-def _requests_before(transcript: Transcript, stop: int) -> Iterator[int]:
-    """The user's messages that led to tool work before a position, the newest first."""
+def _tasks_before(transcript: Transcript, stop: int) -> Iterator[list[int]]:
+    """Each user's message that led to tool work before a position, with the talk before it.
+
+    The newest comes first, both among the tasks and within each.
+    """
     start = max(stop - _FROM_CUT, 0)
 
     def last(kinds: str, before: int) -> int:
         return next(transcript.find(kinds, range(start, before), backwards=True), -1)
 
     while (stop := last("u", last("cr", stop))) >= 0:
-        yield stop
-        while stop > start and kind_of(transcript[stop - 1]) == "u":
-            yield (stop := stop - 1)
+        yield [stop, *_turns_without_tools(transcript, stop)]
+
+
+def _turns_without_tools(transcript: Transcript, stop: int) -> list[int]:
+    """The user's last few messages before a position with no tool work since, the newest first."""
+    found = transcript.find("ucr", range(max(stop - _FROM_START, 0), stop), backwards=True)
+    talk = takewhile(lambda position: kind_of(transcript[position]) == "u", found)
+    return list(islice(talk, _MOST_TALK))
