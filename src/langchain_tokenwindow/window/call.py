@@ -1,4 +1,4 @@
-"""One model call: fit it, send it, and refit once if the provider refuses it for its size."""
+"""One model call: fit it, send it, and refit it if the provider refuses it."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
@@ -107,11 +107,12 @@ class Call:
             try:
                 return (yield from bridge.call(blocking, awaitable, messages))
             except Exception as error:
-                overflow = read_overflow(error, messages)
+                overflow = self._overflow(error)
                 cause = overflow.kind if overflow else "thinking"
-                if cause in retried or (warning := self._learn(error)) is None:
+                if cause in retried or not (overflow or is_signature_error(error)):
                     raise
                 retried.add(cause)
+                warning = self._avoid(overflow)
                 try:
                     smaller = (yield from self.fit(warning)).messages
                 except ContextBudgetError as too_big:
@@ -123,9 +124,8 @@ class Call:
 
     def lesson(self, error: Exception) -> Learned | None:
         """What a model's error shows about its limits, or `None` if it is about something else."""
-        overflow = read_overflow(error, self.fitted.fit.messages)
-        is_ours = isinstance(error, ContextBudgetError)
-        return None if overflow is None or is_ours else self._lesson(overflow)[0]
+        overflow = self._overflow(error)
+        return self._lesson(overflow)[0] if overflow else None
 
     def stamp(self, reply: T) -> T:
         """A reply, or the first chunk of one, with its receipt. Other values pass unchanged."""
@@ -145,18 +145,18 @@ class Call:
         strategies = self._window.options.strategies
         return any(isinstance(s, BuiltinStrategy) and s.prepares for s in strategies)
 
-    def _learn(self, error: Exception) -> str | None:
-        """Make the next fit avoid a refusal. Gives the warning, or `None` for any other error."""
-        if isinstance(error, ContextBudgetError):
-            return None
-        if overflow := read_overflow(error, self.fitted.fit.messages):
-            learned, warning = self._lesson(overflow)
-            self._fitter = replace(self._fitter, learned=learned)
-            return warning
-        if is_signature_error(error):
+    def _overflow(self, error: Exception) -> Overflow | None:
+        is_ours = isinstance(error, ContextBudgetError)  # From a window further in.
+        return None if is_ours else read_overflow(error, self.fitted.fit.messages)
+
+    def _avoid(self, overflow: Overflow | None) -> str:
+        """Make the next fit avoid an overflow, or else refused thinking. Gives the warning."""
+        if overflow is None:
             self._fitter = replace(self._fitter, drop_thinking=True)
             return "The provider refused a thinking block, so the request was sent without any."
-        return None
+        learned, warning = self._lesson(overflow)
+        self._fitter = replace(self._fitter, learned=learned)
+        return warning
 
     def _lesson(self, overflow: Overflow) -> tuple[Learned, str]:
         budget, fit, receipt = self._fitter.budget, self.fitted.fit, self.fitted.receipt

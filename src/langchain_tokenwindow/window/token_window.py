@@ -122,7 +122,7 @@ class TokenWindow(Runnable[LanguageModelInput, list[BaseMessage]]):
         """Make a model fit each request just before it is sent.
 
         Bound tools and schemas are budgeted, each fallback is fitted for itself, each reply gets
-        a receipt, and a request that the provider still finds too long is refitted once.
+        a receipt, and a request that the provider still finds too long is refitted.
 
         Args:
             model: A chat model, a chain that holds models, or any runnable that takes messages.
