@@ -95,6 +95,8 @@ def last_question(messages):
     model=st.sampled_from([MODEL, "gpt-5", "claude-sonnet-4-5"]),
 )
 def test_a_fit_keeps_every_guarantee(strategy, messages, budget, cut_to, keep_first, tools, model):
+    if "claude" in model:  # It gets a late system message in the user's role: see tests/providers.
+        messages = [m for m in messages if not m.text.startswith("SECRET note")]
     before = copy.deepcopy(messages)
     counter = TokenCounter(model)
     window = TokenWindow(

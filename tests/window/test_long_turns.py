@@ -180,3 +180,13 @@ def test_a_summary_in_the_users_role_says_that_it_may_hold_tool_output():
     after_tools = fitter.invoke([TASK, *rounds(3), AIMessage("Done."), *chat(80), TASK])
     assert after_tools[0].text.startswith("[This summary may repeat tool output")
     assert fitter.invoke([*chat(80), TASK])[0].text.startswith("<earlier_summary>")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cut_inside_a_turn_comes_only_when_the_window_is_full(seed):
+    rng, messages, fits = random.Random(seed), [TASK], []
+    for number in range(120):
+        messages += (newest := tool_round(number, prose(rng.choice([30, 200, 600]))))
+        fits.append((window(3000).fit(messages), count(newest)))
+    for (before, _), (after, added) in pairwise(fits):
+        assert before.dropped == after.dropped or before.tokens + added > 2980

@@ -5,7 +5,7 @@ while the conversation grows, which keeps the provider's prompt cache, and it ne
 every worker finds the same one.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -88,9 +88,10 @@ class Grid:
         first = min(bisect_left(run.starts, asked_at + 1), len(run.starts) - 1)
         offsets = [offset - run.text[first] for offset in run.text[first:]]
         step = max(self.budget // 16, 1)  # Rounded, so that a changing prompt seldom moves it.
-        usual_room = self.budget - self.held - round((self.fixed + question) / step) * step
-        block = max(1, int(usual_room * (_DEEP_CUT if self.cut_to is None else 1 - self.cut_to)))
-        return run.starts[first + block_cut(offsets, left, block, self.held + self.notice)]
+        intact = -(-(self.fixed + question + self.notice) // step) * step
+        share = _DEEP_CUT if self.cut_to is None else 1 - self.cut_to
+        block = max(1, int((self.budget - self.held - intact) * share))
+        return run.starts[first + _deep_cut(offsets, left, block, self.held + self.notice)]
 
     def _is_long(self, history: Sizes, turn: range) -> bool:
         if not history.has_rounds(turn):
@@ -99,6 +100,19 @@ class Grid:
             return True
         tokens = history.tokens_from(turn.start) - history.tokens_from(turn.stop)
         return tokens > max(self.block, self.budget // 4)
+
+
+def _deep_cut(offsets: Sequence[int], room: int, block: int, phase: int) -> int:
+    """Like `block_cut`, for a block that is nearly all of the room.
+
+    Each cut is at the unit that holds the point one block after the last cut. That unit exists by
+    the time the cut is needed, whereas the first one past the point may be yet to come.
+    """
+    excess, units = offsets[-1] - room, len(offsets) - 1
+    cut = max(bisect_right(offsets, phase % block) - 1, 0) if excess > 0 else 0
+    while cut < units and offsets[cut] < excess:
+        cut = max(bisect_right(offsets, offsets[cut] + block) - 1, cut + 1)
+    return cut
 
 
 def _overflowing_run(sizes: Sizes, room: int) -> tuple[Run | None, int]:

@@ -8,6 +8,7 @@ from itertools import chain, islice, pairwise
 from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Strategy
+from langchain_tokenwindow.transcript.entries import kind_of
 from langchain_tokenwindow.transcript.quoting import rounds_notice
 from langchain_tokenwindow.transcript.segments import SEGMENT
 from langchain_tokenwindow.window import pinning
@@ -173,9 +174,13 @@ class Planner:
         ends = [*self.history.starts_from(cut + 1), *self.rounds.starts_from(cut + 1)]
 
         def was_needed(end: int) -> bool:
-            return self._cut(-self.history.tokens_from(end) - self.rounds.tokens_from(end)) >= cut
+            later = self.history.tokens_from(end) + self.rounds.tokens_from(end)
+            later += self.question if end <= self.request.opening.start else 0
+            return self._cut(-later) >= cut
 
-        return [*ends, len(self.request.transcript)][bisect_left(ends, True, key=was_needed)]
+        # A reply may have filled the window, but the cut came with the request after it.
+        transcript, since = self.request.transcript, ends[bisect_left(ends, True, key=was_needed) :]
+        return next((end for end in since if kind_of(transcript[end - 1]) in "ur"), len(transcript))
 
     def question_before(self, cut: int) -> int | None:
         """The position of the question of the earlier turn that a cut falls inside, if it does."""
