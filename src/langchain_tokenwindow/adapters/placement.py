@@ -138,7 +138,7 @@ class Placement:
         values: Mapping[str, Any] = input if isinstance(input, Mapping) else {}
         if key in step.variables and key not in step.slots and key in values:
             return (yield from self._render_as_text(step, values, config))
-        value: PromptValue = yield from bridge.call(prompt.invoke, prompt.ainvoke, input, config)
+        value = yield from prompts.fill(prompt, input, config)
         messages = value.to_messages()
         if key in step.slots:
             start = prompts.placeholder_position(prompt, key, values, len(messages))
@@ -278,7 +278,7 @@ class Placement:
             history = History(history, self.history.markup)
         moves = in_system and bool(history)
         values = {**values, key: MOVED if moves else history}
-        value: PromptValue = yield from bridge.call(prompt.invoke, prompt.ainvoke, values, config)
+        value = yield from prompts.fill(prompt, values, config)
         if moves:
             value = _with_messages(value, with_quoted_history(value.to_messages(), str(history)))
         return self._pass_on(step, values, value, 0)

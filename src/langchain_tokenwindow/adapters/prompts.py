@@ -1,17 +1,30 @@
-"""Questions about a prompt template."""
+"""Reading and running a prompt template."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
+from langchain_core.prompt_values import PromptValue
 from langchain_core.prompts import (
+    AIMessagePromptTemplate,
     BaseChatPromptTemplate,
     BasePromptTemplate,
+    ChatPromptTemplate,
+    HumanMessagePromptTemplate,
     MessagesPlaceholder,
     SystemMessagePromptTemplate,
 )
+from langchain_core.runnables import RunnableConfig
+
+from langchain_tokenwindow import bridge
+from langchain_tokenwindow.bridge import Steps
 
 Prompt: TypeAlias = BasePromptTemplate[Any]
+
+_PLAIN_PARTS = (
+    *(AIMessage, HumanMessage, SystemMessage, MessagesPlaceholder),
+    *(AIMessagePromptTemplate, HumanMessagePromptTemplate, SystemMessagePromptTemplate),
+)
 
 
 def variables(prompt: Prompt) -> set[str]:
@@ -65,3 +78,22 @@ def last_variables(prompt: Prompt) -> list[str]:
 
 def _parts(prompt: Prompt) -> Sequence[Any]:
     return getattr(prompt, "messages", [prompt])
+
+
+def fill(prompt: Prompt, values: Any, config: RunnableConfig) -> Steps[PromptValue]:
+    """Run a prompt.
+
+    Its run costs a tenth of a whole turn, so a plain prompt that no callback watches has none.
+    """
+    is_plain = type(prompt) is ChatPromptTemplate and all(
+        type(part) in _PLAIN_PARTS for part in prompt.messages
+    )
+    unwatched = getattr(config.get("callbacks"), "handlers", None) == []
+    if (
+        is_plain
+        and unwatched
+        and type(values) is dict
+        and values.keys() >= {*prompt.input_variables}
+    ):
+        return prompt.format_prompt(**values)
+    return (yield from bridge.call(prompt.invoke, prompt.ainvoke, values, config))
