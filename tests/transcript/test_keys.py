@@ -59,3 +59,10 @@ def test_the_cache_holds_no_more_than_its_bound(monkeypatch):
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 5 * 2**20
+
+
+def test_an_edit_of_content_is_noticed_however_far_back():
+    messages = [*conversation(), *chat(1000)]
+    before = ListTranscript(messages).key(len(messages))
+    EDITS["block"](messages)
+    assert ListTranscript(messages).key(len(messages)) != before

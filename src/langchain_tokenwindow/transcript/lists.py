@@ -39,7 +39,9 @@ class ListTranscript(Transcript):
         index, place = divmod(length - 1, SEGMENT)
         while len(self._keys) <= index:
             before = self._keys[-1][-1] if self._keys else ""
-            self._keys.append(_keys_of(self.segment(len(self._keys), Check.WORDS), before))
+            is_old = len(self) - (len(self._keys) + 1) * SEGMENT > SEGMENT
+            segment = self.segment(len(self._keys), Check.CONTENT if is_old else Check.ALL)
+            self._keys.append(_keys_of(segment, before))
         return self._keys[index][place]
 
     def has_tool_work(self) -> bool:

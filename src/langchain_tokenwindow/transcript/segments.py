@@ -30,10 +30,10 @@ class Check(IntEnum):
 
     OBJECTS = 0
     """That they are the same objects, which is enough to find one's way among them."""
-    WORDS = 1
-    """And that their content, names and tool calls are the same, as keys need."""
+    CONTENT = 1
+    """And that their content is the same."""
     ALL = 2
-    """And their extra fields, which can count towards their size."""
+    """And their names, tool calls and extra fields."""
 
 
 class Segment:
@@ -99,12 +99,15 @@ class Segment:
         """Whether any of the first messages, by default all, has been changed in place."""
         if check is Check.OBJECTS or not self._editable:
             return False
-        fields, seen = self._fields, self._seen[: len(_WATCHED) if check is Check.ALL else -1]
+        fields, seen = self._fields, self._seen if check is Check.ALL else self._seen[:1]
         if length is not None and length < len(fields):
             fields, seen = fields[:length], [values[:length] for values in seen]
+        if [list(map(field, fields)) for field in _WATCHED[: len(seen)]] != seen:
+            return True
+        if check is Check.CONTENT:
+            return False
         calls = list(map(_calls, compress(fields, self._has_calls)))
-        now = [list(map(field, fields)) for field in _WATCHED[: len(seen)]]
-        return now != seen or calls != self._calls[: len(calls)]
+        return calls != self._calls[: len(calls)]
 
     def _starts_alike(self, messages: list[BaseMessage], length: int, check: Check) -> bool:
         same_objects = all(map(is_, islice(messages, length), self.messages))

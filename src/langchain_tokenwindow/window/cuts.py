@@ -88,10 +88,10 @@ class Grid:
         first = min(bisect_left(run.starts, asked_at + 1), len(run.starts) - 1)
         offsets = [offset - run.text[first] for offset in run.text[first:]]
         step = max(self.budget // 16, 1)  # Rounded, so that a changing prompt seldom moves it.
-        intact = -(-(self.fixed + question + self.notice) // step) * step
-        share = _DEEP_CUT if self.cut_to is None else 1 - self.cut_to
-        block = max(1, int((self.budget - self.held - intact) * share))
-        return run.starts[first + _deep_cut(offsets, left, block, self.held + self.notice)]
+        usual = self.budget - self.held - round((self.fixed + question) / step) * step
+        block = max(1, int(usual * (_DEEP_CUT if self.cut_to is None else 1 - self.cut_to)))
+        reach = min(usual - step // 2 - self.notice, usual * 31 // 32)
+        return run.starts[first + _deep_cut(offsets, left, block, reach, self.held + self.notice)]
 
     def _is_long(self, history: Sizes, turn: range) -> bool:
         if not history.has_rounds(turn):
@@ -102,16 +102,17 @@ class Grid:
         return tokens > max(self.block, self.budget // 4)
 
 
-def _deep_cut(offsets: Sequence[int], room: int, block: int, phase: int) -> int:
+def _deep_cut(offsets: Sequence[int], room: int, block: int, reach: int, phase: int) -> int:
     """Like `block_cut`, for a block that is nearly all of the room.
 
-    Each cut is at the unit that holds the point one block after the last cut. That unit exists by
-    the time the cut is needed, whereas the first one past the point may be yet to come.
+    Each cut is at the first unit that starts a block after the last cut. But only units that start
+    within `reach` of it are sure to exist when the next cut is needed, so it goes no further.
     """
     excess, units = offsets[-1] - room, len(offsets) - 1
     cut = max(bisect_right(offsets, phase % block) - 1, 0) if excess > 0 else 0
     while cut < units and offsets[cut] < excess:
-        cut = max(bisect_right(offsets, offsets[cut] + block) - 1, cut + 1)
+        wanted = bisect_left(offsets, offsets[cut] + block)
+        cut = max(min(wanted, bisect_right(offsets, offsets[cut] + reach) - 1), cut + 1)
     return cut
 
 
