@@ -178,7 +178,7 @@ class Transcript(Messages):
         return None
 
     def time(self, position: int) -> datetime | None:
-        """When a message was written: as it says itself, or else as the next receipt does."""
+        """When a message was written: as it says itself, or else as the next reply's receipt does."""
         if given := created_at(self[position]):
             return given
         for distance, message in enumerate(self[position : position + _REPLY_DISTANCE]):
@@ -186,6 +186,8 @@ class Transcript(Messages):
                 break
             if type(seconds := receipt_of(message).get("time")) is int:
                 return datetime.fromtimestamp(seconds, UTC) if 0 < seconds < _LAST_SECOND else None
+            if role(message) == "assistant":
+                break
         return None
 
 
