@@ -178,7 +178,7 @@ class Transcript(Messages):
         return None
 
     def time(self, position: int) -> datetime | None:
-        """When a message was written: as it says itself, or else as the next reply's receipt does."""
+        """When a message was written: as it says itself, or else as its reply's receipt does."""
         if given := created_at(self[position]):
             return given
         for distance, message in enumerate(self[position : position + _REPLY_DISTANCE]):
