@@ -102,10 +102,16 @@ def test_a_summary_of_what_was_removed_meanwhile_is_not_saved(store, gate, remov
 
 
 def test_clearing_leaves_no_summary_in_memory(tmp_path):
+    def contents(thing):
+        # Looking inside other threads' frames, or into C extensions, can crash the interpreter.
+        kind = type(thing)
+        is_data = issubclass(kind, dict | list | tuple | set) or "langchain" in str(kind)
+        return gc.get_referents(thing) if is_data else ()
+
     def holders():
         gc.collect()
-        parts = (part for holder in gc.get_objects() for part in gc.get_referents(holder))
-        parts = (p for part in parts for p in (part, *gc.get_referents(part)))
+        parts = (part for holder in gc.get_objects() for part in contents(holder))
+        parts = (p for part in parts for p in (part, *contents(part)))
         texts = (p if type(p) is str else repr(p) for p in parts if type(p) in (str, bytes))
         return sum("TERCES-EHT"[::-1] in text for text in texts)
 
