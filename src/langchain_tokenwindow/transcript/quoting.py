@@ -26,7 +26,7 @@ _OPENING = re.compile(f"[<{_LOOKALIKES}](?!(?<=<)(?:{'|'.join(_HARMLESS)}))", re
 _NOT_IN_A_NAME = re.compile(rf'[\s"<>{_LOOKALIKES}]+')
 _LONGEST_NAME = 80
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_MOST_CHARACTERS_A_TOKEN = 16  # On average over a long text. Spares counting all of a huge one.
+MOST_CHARACTERS_A_TOKEN = 16  # On average over a long text. Spares counting all of a huge one.
 
 
 class Line(NamedTuple):
@@ -124,7 +124,7 @@ def keep_ends(text: str, keep: int, hint: Callable[[int], str] = lambda offset: 
 
 def clip_text(text: str, limit: int, count: Callable[[str], int]) -> str:
     """The head and tail of a text within `limit` tokens, or the least of it if that is longer."""
-    keep = min(len(text), max(limit, 0) * _MOST_CHARACTERS_A_TOKEN)
+    keep = min(len(text), max(limit, 0) * MOST_CHARACTERS_A_TOKEN)
     while (tokens := count(clipped := keep_ends(text, keep))) > limit and keep:
         keep = max(0, min(keep - 1, int(keep * limit / tokens * 0.97)))
     return clipped

@@ -10,14 +10,13 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_tokenwindow.transcript.entries import kind_of
 from langchain_tokenwindow.transcript.media import is_media, without_media
 from langchain_tokenwindow.transcript.messages import plain_text
-from langchain_tokenwindow.transcript.quoting import keep_ends
+from langchain_tokenwindow.transcript.quoting import MOST_CHARACTERS_A_TOKEN, keep_ends
 
 Hint = Callable[[str, int], str]
 """Adds to a marker, given the text that is clipped and the offset of the omission in it."""
 
 _FEWEST_CHARACTERS = 60  # What each text keeps while there is anything else to give up.
 _SMALLEST_BLOCK = 400  # Rather than cut every block below this, later blocks are left out.
-_MOST_CHARACTERS_A_TOKEN = 16  # On average over a long text. Spares counting all of a huge one.
 _ARGUMENTS = ("input", "args", "arguments")
 
 
@@ -49,7 +48,7 @@ def clip_round(
         if (least := count(shortest)) > most:
             continue
         target = min(max(aim, least + aim // 2), most)
-        characters = min(sum(map(_message_length, given)), target * _MOST_CHARACTERS_A_TOKEN)
+        characters = min(sum(map(_message_length, given)), target * MOST_CHARACTERS_A_TOKEN)
         while characters > fewest:
             view = _shorten(given, characters, calls_too, position)
             if (tokens := count(view)) <= target:

@@ -25,8 +25,9 @@ _HELD_SHARE, _HELD_SHARE_TOGETHER, _HELD_SHARE_WITH_TOOLS = 0.9, 0.55, 0.4
 # A clipped round's share of the budget. It is smaller where the model can read the rest.
 _CLIPPED_SHARE, _CLIPPED_SHARE_WITH_TOOLS = 2 / 3, 1 / 4
 _PICTURE_SHARE = 8  # Tool results keep pictures up to this fraction of the room while text is cut.
-_RECENT_UNITS = 8
-_SYSTEM_SHARE = 12
+_RECENT_UNITS = 8  # The room for pictures goes by the biggest of this many newest results.
+_SYSTEM_SHARE = 12  # The system messages of evicted rounds get the budget divided by this.
+# An oversized previous turn is clipped to a third of the budget, unless that is under 160 tokens.
 _PREVIOUS_TURN_SHARE, _SMALLEST_TURN = 3, 160
 _CACHEABLE = 1024  # No provider caches a shorter prefix.
 
