@@ -69,7 +69,7 @@ def size_of(value: Any, depth: int = 0) -> int:
         return size
     for part in value:
         if type(part) is str:
-            size += getsizeof(part)
+            size += part.__sizeof__()
         elif part is not None:
             size += size_of(part, depth + 1)
     return size

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import pickle
 import tracemalloc
 
+import numpy as np
 import pytest
 from langchain_core.messages import HumanMessage
 
@@ -66,3 +68,61 @@ def test_an_edit_of_content_is_noticed_however_far_back():
     before = ListTranscript(messages).key(len(messages))
     EDITS["block"](messages)
     assert ListTranscript(messages).key(len(messages)) != before
+
+
+def reloaded(messages):
+    """The messages as a checkpointer gives them back: equal, but sharing nothing."""
+    return pickle.loads(pickle.dumps(messages))
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The messages that have been hashed."""
+    seen, keys = [], lists.chained_keys
+    monkeypatch.setattr(lists, "_segments", SizedCache(2**26))
+    monkeypatch.setattr(lists, "chained_keys", lambda key, new: seen.extend(new) or keys(key, new))
+    return seen
+
+
+def test_reloaded_messages_are_not_hashed_again(hashed):
+    messages = conversation()
+    for length in range(1, len(messages), 37):
+        ListTranscript(reloaded(messages[:length])).key(length)
+        assert len(hashed) == length
+
+
+def test_conversations_that_open_alike_are_each_hashed_once(hashed):
+    chats = [[HumanMessage("Hi"), *(HumanMessage(f"{n} {u}") for n in range(9))] for u in "ab"]
+    for messages in chats * 3:
+        ListTranscript(reloaded(messages)).key(10)
+    assert len(hashed) == 20
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("order", ["edit, reload", "reload, edit", "reload, use, edit"])
+def test_an_edit_is_noticed_in_reloaded_messages(edit, order):
+    messages = conversation()
+    before = ListTranscript(messages).key(1203)
+    for step in order.split(", "):
+        if step == "reload":
+            messages = reloaded(messages)
+        elif step == "use":
+            assert ListTranscript(messages).key(1203) == before
+        else:
+            edit(messages)
+    assert ListTranscript(messages).key(1203) != before
+
+
+def test_an_edit_is_noticed_in_one_copy_among_the_same_objects():
+    messages = conversation()[:700]
+    ListTranscript(messages).key(700)
+    messages = [*messages[:520], *reloaded(messages[520:521]), *messages[521:], HumanMessage("Hi")]
+    before = ListTranscript(messages).key(701)
+    messages[520].content = "Changed."
+    assert ListTranscript(messages).key(701) != before
+
+
+def test_reloaded_artifacts_need_not_be_comparable():
+    window, messages = TokenWindow(MODEL), [HumanMessage("Plot."), *tool_round(0, "found")]
+    messages[-1].artifact = np.arange(9)
+    assert window.fit(messages).tokens == window.fit(reloaded(messages)).tokens == count(messages)

@@ -1,7 +1,8 @@
 """The transcript of messages that the caller holds, such as an agent's state."""
 
 import heapq
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
 
 from langchain_core.messages import BaseMessage, FunctionMessage, ToolMessage
 
@@ -14,6 +15,7 @@ from langchain_tokenwindow.transcript.entries import (
     reported_output,
     unreported_output,
 )
+from langchain_tokenwindow.transcript.messages import plain_text
 from langchain_tokenwindow.transcript.segments import SEGMENT, Check, Segment
 
 _segments: SizedCache[Segment] = SizedCache(192 * 2**20)
@@ -62,7 +64,7 @@ class ListTranscript(Transcript):
 
     def take_memo(self, owner: Hashable, length: int) -> Memo:
         # Taking it from under its old key keeps a fork from extending it differently.
-        keys = ((owner, self.key(known)) for known in range(len(self), 0, -1))
+        keys = ((owner, self.key(known)) for known in chain([length], range(len(self), 0, -1)))
         return next(filter(None, (_memos.pop(key) for key in keys if key in _memos)), {})
 
     def keep_memo(self, owner: Hashable, length: int, memo: Memo) -> None:
@@ -70,12 +72,29 @@ class ListTranscript(Transcript):
             _memos.put((owner, self.key(length)), memo, memo_bytes(memo))
 
     def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
-        name = index, id(messages[0])
-        known = _segments.get(name) or Segment()
+        names = _names(index, messages)
+        name = next(names)
+        known = _segments.get(name) or next(filter(None, map(_segments.pop, names)), Segment())
         segment = known.updated(messages, check)
         if segment is not known:
             _segments.put(name, segment, segment.nbytes)
         return segment
+
+
+def _names(index: int, messages: list[BaseMessage]) -> Iterator[Hashable]:
+    """The name of a segment in the cache, and then the names that it had when it was shorter.
+
+    Many conversations open alike, so a name goes by a later message too: the last at a power of
+    two. Segments that share a name only take each other's place, as what is found is compared.
+    """
+    first = _mark(messages[0])
+    for power in reversed(range(len(messages).bit_length())):
+        yield index, power, first, _mark(messages[2**power - 1])
+
+
+def _mark(message: BaseMessage) -> Hashable:
+    fields = message.__dict__
+    return fields["id"] or fields.get("tool_call_id"), hash(plain_text(message))
 
 
 def _keys_of(segment: Segment, before: str) -> list[str]:

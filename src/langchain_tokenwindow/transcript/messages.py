@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from sys import getsizeof
 from typing import Any, TypeVar
 
 from langchain_core.messages import (
@@ -40,6 +39,7 @@ _ROLES = {
     "FunctionMessageChunk": "tool",
 }
 _MEDIA = ("image", "audio", "video", "file", "document")
+_NESTED = (list, dict)
 _PRIVATE = ("reasoning", "thinking")
 
 
@@ -92,17 +92,23 @@ def copy_message(message: M) -> M:
     """A copy that can be changed, at any depth, without changing the original."""
     fields = vars(message).items()
     return message.model_copy(
-        update={name: copy_data(value) for name, value in fields if type(value) in (list, dict)}
+        update={name: copy_data(value) for name, value in fields if type(value) in _NESTED}
     )
 
 
 def copy_data(value: Any) -> Any:
     """A copy of nested lists and dicts. It shares their strings, so it is quick and small."""
     if type(value) is list:
-        return [item if type(item) is str else copy_data(item) for item in value]
-    if type(value) is dict:
-        return {key: item if type(item) is str else copy_data(item) for key, item in value.items()}
-    return value
+        return (
+            [copy_data(item) if type(item) in _NESTED else item for item in value] if value else []
+        )
+    if type(value) is not dict:
+        return value
+    copy = value.copy()
+    for key, item in copy.items():
+        if type(item) in _NESTED:
+            copy[key] = copy_data(item)
+    return copy
 
 
 def message_bytes(message: BaseMessage) -> int:
@@ -110,8 +116,8 @@ def message_bytes(message: BaseMessage) -> int:
     size = _EMPTY_MESSAGE_BYTES
     for value in message.__dict__.values():
         if type(value) is str:
-            size += getsizeof(value)
-        elif value is not None and (type(value) not in (list, dict) or value):
+            size += value.__sizeof__()  # A quarter of the time of `getsizeof`.
+        elif value is not None and (type(value) not in _NESTED or value):
             size += size_of(value)
     return size
 
@@ -119,7 +125,7 @@ def message_bytes(message: BaseMessage) -> int:
 def receipt_of(message: BaseMessage) -> Mapping[str, Any]:
     """What the window noted on a reply. It may come from a client, so check each value's type."""
     receipt = message.response_metadata.get(RECEIPT)
-    return receipt if isinstance(receipt, Mapping) else {}
+    return receipt if receipt and isinstance(receipt, Mapping) else {}
 
 
 def role(message: BaseMessage) -> str:

@@ -1,14 +1,15 @@
 """Runs of messages, with what has been worked out about them, kept from one request to the next.
 
 Hashing or counting a whole list for every request would make each turn slower than the last. So
-when the very same message objects come again, what was derived from them is used again. This is
-the only place that decides whether they are the same.
+when the same messages come again, what was derived from them is used again. They may be the same
+objects, or equal ones that a checkpointer has just loaded. This is the only place that decides
+whether they are the same.
 """
 
 from collections.abc import Callable, Hashable
 from enum import IntEnum
-from itertools import compress, islice
-from operator import is_, itemgetter
+from itertools import compress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
@@ -29,11 +30,11 @@ class Check(IntEnum):
     """How closely cached messages are looked at. A long conversation has many to look at."""
 
     OBJECTS = 0
-    """That they are the same objects, which is enough to find one's way among them."""
+    """That they are the same objects or equal ones, which is enough to find one's way."""
     CONTENT = 1
-    """And that their content is the same."""
+    """And that their content has not been edited in place."""
     ALL = 2
-    """And their names, tool calls and extra fields."""
+    """Nor their names, tool calls and extra fields."""
 
 
 class Segment:
@@ -63,17 +64,20 @@ class Segment:
 
         Other threads may be using this one, so it is never changed.
         """
-        same = min(len(messages), len(self.messages))
-        step = 1
-        while same and not self._starts_alike(messages, same, check):
+        same, step = min(len(messages), len(self.messages)), 1
+        # One from the middle tells best, as a prompt often makes the first and the last anew.
+        are_copies = same > 0 and messages[same // 2] is not self.messages[same // 2]
+        while same and not self._starts_like(messages[:same], are_copies, check):
             # Most edits are near the end.
             same, step = max(same - step, 0), step * 8
-        if same == len(messages) == len(self.messages):
+        if same == len(messages) == len(self.messages) and not are_copies:
             return self
         new = Segment(editable=self._editable)
         new.messages = messages
         if self._editable:
-            new._watch(self, same)
+            # Copies are watched afresh, which lets go of the old messages' texts.
+            new._watch(self, 0 if are_copies else same)
+            new._bytes = self._bytes[:same] + list(map(message_bytes, messages[same:]))
         for name, (length, value) in self._derived.copy().items():
             new._derived[name] = min(length, same), value
         return new
@@ -109,16 +113,20 @@ class Segment:
         calls = list(map(_calls, compress(fields, self._has_calls)))
         return calls != self._calls[: len(calls)]
 
-    def _starts_alike(self, messages: list[BaseMessage], length: int, check: Check) -> bool:
-        same_objects = all(map(is_, islice(messages, length), self.messages))
-        return same_objects and not self.was_edited(check, length)
+    def _starts_like(self, messages: list[BaseMessage], are_copies: bool, check: Check) -> bool:
+        own = self.messages[: len(messages)]
+        try:
+            # Lists compare the same objects at once. Copies are quicker to compare as dicts.
+            equal = _fields(messages) == _fields(own) if are_copies else messages == own
+            return equal and not self.was_edited(Check.ALL if are_copies else check, len(own))
+        except Exception:  # An artifact may be anything, such as an array that cannot be compared.
+            return False
 
     def _watch(self, old: "Segment", same: int) -> None:
         """Copy what could be edited in place, taking the first `same` copies from `old`."""
-        messages = self.messages[same:]
-        added = [message.__dict__ for message in messages]
+        self._fields = _fields(self.messages)
+        added = self._fields[same:]
         has_calls = ["tool_calls" in fields for fields in added]
-        self._fields = old._fields[:same] + added
         self._seen = [
             values[:same] + copy_data(list(map(field, added)))
             for field, values in zip(_WATCHED, old._seen, strict=True)
@@ -126,4 +134,7 @@ class Segment:
         self._has_calls = old._has_calls[:same] + has_calls
         self._calls = old._calls[: old._has_calls[:same].count(True)]
         self._calls += copy_data(list(map(_calls, compress(added, has_calls))))
-        self._bytes = old._bytes[:same] + list(map(message_bytes, messages))
+
+
+def _fields(messages: list[BaseMessage]) -> list[dict[str, Any]]:
+    return [message.__dict__ for message in messages]
