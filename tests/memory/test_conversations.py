@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import httpx
 import pytest
@@ -212,19 +213,35 @@ async def test_a_regeneration_that_is_stopped_before_any_text_keeps_the_old_repl
     assert said(chain) == ["Hi", "Old"]
 
 
-def test_closing_a_parsed_stream_stops_the_model():
+PARSED = {
+    "inside": lambda remember, chain: remember(chain | StrOutputParser()),
+    "outside": lambda remember, chain: remember(chain) | StrOutputParser(),
+    "twice": lambda remember, chain: remember(chain) | StrOutputParser() | StrOutputParser(),
+    "piped": lambda remember, chain: remember(chain).pipe(StrOutputParser()).with_config(tags=[]),
+    "after a function": lambda remember, chain: dict | remember(chain) | StrOutputParser(),
+    "after a step": lambda remember, chain: (
+        (RunnablePassthrough() | RunnablePassthrough()) | (remember(chain) | StrOutputParser())
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", PARSED)
+def test_closing_a_parsed_stream_stops_the_model(shape):
     class Counting(Scripted):
         def _stream(self, messages, *args, **kwargs):
             for chunk in super()._stream(messages):
                 made.append(chunk)
                 yield chunk
 
-    made = []
-    chain = RunnableWithMemory(PROMPT | Counting(reply="word " * 99) | StrOutputParser(), WINDOW)
+    made, store = [], InMemoryStore()
+    remember = partial(RunnableWithMemory, window=WINDOW, store=store)
+    chain = PARSED[shape](remember, PROMPT | Counting(reply="word " * 99))
     stream = chain.stream({"input": "Hi"}, session())
     next(stream)
     stream.close()
-    assert len(made) < 4 and said(chain) == ["Hi", "word"]
+    _, reply = store.read("ana").messages
+    assert len(made) < 4 and reply.text == "word" and reply.response_metadata["interrupted"]
+    assert "".join(chain.stream({"input": "Again"}, session())) == "word " * 99
 
 
 @pytest.mark.parametrize("held", [False, True])

@@ -17,6 +17,7 @@ from pydantic import RootModel
 from langchain_tokenwindow.adapters.conversations import Source, open_conversation, open_source
 from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
 from langchain_tokenwindow.adapters.layout import ChainLayout
+from langchain_tokenwindow.adapters.piping import StoppableSequence, is_closed
 from langchain_tokenwindow.adapters.placement import Placement
 from langchain_tokenwindow.adapters.replies import ReplyReader
 from langchain_tokenwindow.adapters.saving import Pause, save_stopped_turns
@@ -195,6 +196,8 @@ class RunnableWithMemory(Runnable[Any, Any]):
                 try:
                     for chunk in trace.tap(stream):
                         yield turn.show(chunk)
+                        if is_closed(trace.config):
+                            raise GeneratorExit  # Not a plain end, which later steps would act on.
                         turn.resume()
                 except BaseException as error:
                     run(turn.fail(error, streamed=True))
@@ -241,6 +244,16 @@ class RunnableWithMemory(Runnable[Any, Any]):
                 await events.aclose()
 
         return watched() if isasyncgen(events) else events
+
+    def __or__(self, other: Any) -> Any:
+        return StoppableSequence.of(super().__or__(other))
+
+    def __ror__(self, other: Any) -> Any:
+        return StoppableSequence.of(super().__ror__(other))
+
+    def pipe(self, *others: Any, name: str | None = None) -> Any:
+        """This chain, followed by other steps. Closing their stream stops the model."""
+        return StoppableSequence.of(super().pipe(*others, name=name))
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
