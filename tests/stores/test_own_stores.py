@@ -9,9 +9,11 @@ from uuid import uuid4
 
 import pytest
 
+from langchain_tokenwindow import RunnableWithMemory, TokenWindow
 from langchain_tokenwindow.stores import InMemoryStore, Page, Store, session_key
 from langchain_tokenwindow.stores.base import cache_of
 from tests.stores.helpers import turn, turns_in
+from tests.support.chats import MODEL, Scripted, session
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,28 @@ def test_five_methods_are_enough_for_turns_and_notes():
     assert not store.save_turn("chat", turn("late"), epoch=page.epoch)
     store.append("chat", turn(1))
     assert store.read("chat").keys[2] != page.keys[2]
+
+
+def test_its_own_clear_wins_over_a_first_turn_on_another_worker():
+    store = FiveMethods()
+    other_worker = FiveMethods(store.chats)
+    model = Scripted(reply=lambda _: other_worker.clear("ana") or "Noted.")
+    chat = RunnableWithMemory(model, TokenWindow(MODEL), store=store)
+    assert chat.invoke("Secret", session()).text == "Noted."
+    assert store.chats == {}
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_one_that_holds_no_empty_conversation_still_saves_a_first_turn(refuses):
+    class NeverEmpty(FiveMethods):
+        def append(self, session_id, messages):
+            if refuses and not messages:
+                raise IndexError
+            return super().append(session_id, messages) if messages else uuid4().hex
+
+    store = NeverEmpty()
+    assert store.save_turn("chat", turn(1), epoch=store.begin_turn("chat"))
+    assert store.read("chat").messages == turn(1)
 
 
 @pytest.mark.parametrize(

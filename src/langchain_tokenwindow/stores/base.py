@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from types import EllipsisType
@@ -115,8 +116,8 @@ class Store(ABC):
     def begin_turn(self, session_id: SessionId, *, owner: SessionId | None = None) -> str:
         """Check a conversation's owner and give its epoch, without reading any message.
 
-        A built-in store creates the conversation, empty, if it does not exist. That lets `clear`
-        and `erase` win over a first turn too.
+        The conversation is created, empty, if it does not exist. That lets `clear` and `erase` win
+        over a first turn too.
 
         Args:
             session_id: The conversation.
@@ -130,6 +131,10 @@ class Store(ABC):
         """
         if owner is not None:
             raise self._lacks("keep a conversation's owner", "begin_turn")
+        if epoch := self.read(session_id, 0, 0).epoch:
+            return epoch
+        with suppress(Exception):  # A store may refuse to hold an empty conversation.
+            self.append(session_id, [])
         return self.read(session_id, 0, 0).epoch
 
     def save_turn(
