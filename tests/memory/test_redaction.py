@@ -6,6 +6,7 @@ from operator import itemgetter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langchain_core.embeddings import Embeddings
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, get_buffer_string
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate, PromptTemplate
@@ -171,6 +172,37 @@ def test_neither_the_summariser_nor_a_quote_gets_a_redacted_input():
     assert "zebra card is [CARD]" in text_of(model.requests[1])
     assert "zebra card is [CARD]" in text_of(writer.requests[0])
     assert CARD not in str(model.requests + writer.requests)
+
+
+class Listening(Embeddings):
+    def __init__(self):
+        self.queries = []
+
+    def embed_documents(self, texts):
+        return [[1.0, len(text)] for text in texts]
+
+    def embed_query(self, text):
+        if "locker" in text:  # Not the text that identifies the model.
+            self.queries.append(text)
+        return [1.0, 0.0]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("shape", REDACTING)
+def test_embeddings_get_no_question_that_a_step_has_yet_to_redact(shape, raw):
+    model, embeddings, asked = Scripted(), Listening(), f"Is my locker code {CARD}?"
+    window = TokenWindow(MODEL, strategy=Relevance(embeddings), max_input_tokens=1500)
+    key = "history" if shape == "in a function" else None
+    chain = RunnableWithMemory(
+        REDACTING[shape](model), window, history_messages_key=key, embed_raw_input=raw
+    )
+    chain.history("ana").add_messages([("user", "My locker code is K92."), *PAST[1:]])
+    chain.invoke({"q": asked}, session())
+    if shape in ("after the prompt", "context redacted too", "as text", "in a function"):
+        assert embeddings.queries == [asked] * raw
+    else:
+        assert embeddings.queries == [mask(asked)]
+    assert "K92" in text_of(model.requests[0])
 
 
 def test_the_owners_other_conversations_are_recalled_as_they_were_sent():

@@ -9,23 +9,22 @@ from typing import Any, NamedTuple, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from langchain_tokenwindow.adapters.history_text import History
 from langchain_tokenwindow.adapters.own_transcript import OwnTranscript
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.transcript.entries import Transcript
-from langchain_tokenwindow.transcript.messages import copy_message, plain_text
+from langchain_tokenwindow.transcript.messages import copy_message
 from langchain_tokenwindow.transcript.turns import last_turn, leading_system
 from langchain_tokenwindow.window.call import Call
 from langchain_tokenwindow.window.receipt import Learned, number
-from langchain_tokenwindow.window.render import still_sent
 from langchain_tokenwindow.window.report import Fit
 from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 T = TypeVar("T")
 
-_QUOTED_PARTS = ("summary", "digest", "recalled")
+QUOTED_PARTS = ("summary", "digest", "recalled")
+"""The parts of a fit that strategies add."""
+
 _QUOTES = re.compile(r"<earlier_messages>\n.*?</earlier_messages>\n\n", re.S)
 _NO_QUOTES = "Steps after the prompt made the request longer, so its quotes were left out."
 
@@ -78,7 +77,7 @@ class EarlyFit(NamedTuple):
     def _parts(self, final: Mapping[str, int]) -> dict[str, int]:
         """The later fit took what the strategies added for plain messages, so it is moved back."""
         parts = dict(final)
-        for name in _QUOTED_PARTS if self.has_quotes else ("summary", "digest"):
+        for name in QUOTED_PARTS if self.has_quotes else ("summary", "digest"):
             if tokens := self.call.fitted.fit.parts.get(name, 0):
                 holders = ("current turn", "history")[:: 1 if name == "recalled" else -1]
                 if holder := next((h for h in holders if parts.get(h, 0) > tokens), None):
@@ -195,28 +194,3 @@ def with_options(window: TokenWindow, **changes: Any) -> TokenWindow:
     window = copy(window)
     window.options = replace(window.options, **changes)
     return window
-
-
-def history_of(call: Call, transcript: Transcript, start: int) -> History:
-    """Copies of a fit's messages from `start` on, noting which text is the window's own."""
-    fitted = call.fitted
-    messages = fitted.fit.messages[start:]
-    copies = list(map(copy_message, messages))
-    if not fitted.fit.parts.keys() & _QUOTED_PARTS:
-        return History(copies)
-    # The window adds its text to a shallow copy, which still has the original's metadata dict.
-    pins = (
-        transcript[at] for at in still_sent(fitted.planner, fitted.plan) if at < len(transcript)
-    )
-    kept = {id(m.response_metadata): m for m in (*pins, *transcript[fitted.plan.cut :])}
-    markup = {}
-    for index, message in enumerate(messages):
-        original, text = kept.get(id(message.response_metadata)), plain_text(message)
-        if (
-            original is None
-        ):  # With no message to carry them, quotes get the last turn to themselves.
-            if index == len(messages) - 2 and id(messages[-1].response_metadata) not in kept:
-                markup[id(copies[index])] = text
-        elif message is not original and text.endswith(own := plain_text(original)):
-            markup[id(copies[index])] = text.removesuffix(own)
-    return History(copies, markup)

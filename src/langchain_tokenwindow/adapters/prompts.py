@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
-from langchain_core.prompt_values import PromptValue
+from langchain_core.prompt_values import ChatPromptValue, PromptValue, StringPromptValue
 from langchain_core.prompts import (
     AIMessagePromptTemplate,
     BaseChatPromptTemplate,
@@ -18,6 +18,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.transcript.turns import last_question
 
 Prompt: TypeAlias = BasePromptTemplate[Any]
 
@@ -97,3 +98,46 @@ def fill(prompt: Prompt, values: Any, config: RunnableConfig) -> Steps[PromptVal
     ):
         return prompt.format_prompt(**values)
     return (yield from bridge.call(prompt.invoke, prompt.ainvoke, values, config))
+
+
+def with_messages(value: PromptValue, messages: list[BaseMessage]) -> PromptValue:
+    """A prompt's value with these messages, of the same kind if they allow that."""
+    if messages == value.to_messages():
+        return value
+    if isinstance(value, StringPromptValue) and [type(m.content) for m in messages] == [str]:
+        return StringPromptValue(text=messages[0].text)
+    return ChatPromptValue(messages=messages)
+
+
+def with_input_restored(
+    messages: list[BaseMessage], given: object, added: list[BaseMessage]
+) -> list[BaseMessage]:
+    """Put back messages that a text slot such as `("human", "{input}")` turned into a repr.
+
+    Args:
+        messages: What the prompt gave.
+        given: The slot's value.
+        added: The messages that this value stands for.
+
+    Raises:
+        ValueError: If the slot is inside other text, and the value is more than a user's text.
+    """
+    if isinstance(given, str | int | float):
+        return messages
+    text, messages = str(given), list(messages)
+    for index, message in enumerate(messages):
+        if message.content == text:
+            return [*messages[:index], *added, *messages[index + 1 :]]
+        if isinstance(message.content, str) and text in message.content:
+            if (
+                len(added) > 1
+                or last_question(added) is None
+                or not isinstance(added[0].content, str)
+            ):
+                raise ValueError(
+                    "The input holds more than a user's text, but the prompt takes it as text. "
+                    'Give it a slot of its own, as in ("placeholder", "{input}").'
+                )
+            content = message.content.replace(text, added[0].content)
+            messages[index] = message.model_copy(update={"content": content})
+    return messages

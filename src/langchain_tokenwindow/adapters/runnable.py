@@ -15,6 +15,7 @@ from langchain_core.utils.pydantic import create_model_v2
 from pydantic import RootModel
 
 from langchain_tokenwindow.adapters.conversations import Source, open_conversation, open_source
+from langchain_tokenwindow.adapters.early_fitter import EarlyFitter
 from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
 from langchain_tokenwindow.adapters.layout import ChainLayout
 from langchain_tokenwindow.adapters.piping import StoppableSequence, is_closed
@@ -24,6 +25,7 @@ from langchain_tokenwindow.adapters.saving import Pause, save_stopped_turns
 from langchain_tokenwindow.adapters.steps import PLACEMENT, with_memory_steps
 from langchain_tokenwindow.adapters.tracing import Trace
 from langchain_tokenwindow.adapters.turn import Turn
+from langchain_tokenwindow.adapters.turn_requests import TurnRequests
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.stores import Store, session_key
@@ -65,6 +67,8 @@ class RunnableWithMemory(Runnable[Any, Any]):
         output_messages_key: Which output is the reply, if more than one could be.
         keep_outputs: Other outputs, such as sources, to save as JSON values in the reply's
             `response_metadata["outputs"]`. They are never sent to the model.
+        embed_raw_input: Lets `Relevance` embed the question even where history is fitted ahead
+            of steps that could redact it. By default it ranks by words alone there.
         history_factory_config: The config fields that a `get_session_history` function takes,
             if not just `session_id`.
 
@@ -89,6 +93,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         history_messages_key: str | None = None,
         output_messages_key: str | None = None,
         keep_outputs: str | Sequence[str] = (),
+        embed_raw_input: bool = False,
         history_factory_config: Sequence[ConfigurableFieldSpec] | None = None,
     ) -> None:
         if window is not None and not isinstance(window, TokenWindow):
@@ -105,6 +110,7 @@ class RunnableWithMemory(Runnable[Any, Any]):
         self._id_fields = list(history_factory_config or [_SESSION_ID])
         keep = (keep_outputs,) if isinstance(keep_outputs, str) else tuple(keep_outputs)
         self._reader = ReplyReader(output_messages_key, keep)
+        self._embed_raw_input = embed_raw_input
         self._keys = input_messages_key, history_messages_key
         self._layout = layout = ChainLayout(self.runnable, *self._keys)
         self.window: TokenWindow = window or next(iter(layout.windows), None) or TokenWindow()
@@ -331,7 +337,11 @@ class RunnableWithMemory(Runnable[Any, Any]):
         epoch = epoch or transcript.epoch or conversation.begin()
         length = len(transcript)
 
-        placement = Placement(self._layout, self.window, given, conversation, transcript, config)
+        requests = TurnRequests(conversation, transcript, given.messages)
+        fitter = EarlyFitter(
+            self._layout, self.window, given, requests, config, may_embed=self._embed_raw_input
+        )
+        placement = Placement(self._layout, given, requests, fitter)
         chain_input = yield from placement.chain_input()
         inner: RunnableConfig = {**config}
         inner["configurable"] = {**config["configurable"], PLACEMENT: placement}
