@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from langchain_tokenwindow.cache import cached_property
 
-from .postings import Hits, Postings, Rows, Vocabulary, hashes
+from .postings import Hits, Postings, Rows, Vocabulary, frequencies, hashes
 from .terms import PART, fold, split, terms
 
 Floats = NDArray[np.float32]
@@ -27,15 +27,18 @@ class Match:
 
     weights: dict[str, float]
     """The terms that were used, each weighted by its rarity, the heaviest first."""
-    hits: Hits
-    """Where they are. A hit's `term` is a place in `weights`."""
+    hits: list[Hits]
+    """Where those terms are, in each part of the index."""
     scores: Floats
     """BM25."""
 
     def coverage(self) -> Floats:
         """The weight of the terms that each text has, whatever its length."""
-        weights = np.array(list(self.weights.values()))[self.hits.term]
-        return np.bincount(self.hits.row, weights, len(self.scores)).astype(np.float32)
+        coverage = np.zeros_like(self.scores)
+        weights = np.array(list(self.weights.values()), np.float32)
+        for hits in self.hits:
+            np.add.at(coverage, hits.rows, weights.repeat(hits.sizes))
+        return coverage
 
 
 @dataclass(frozen=True)
@@ -116,32 +119,27 @@ class TextIndex:
             found_in: Use only the terms that this many texts have. By default, any number.
         """
         names, found_in = list(asked), found_in or range(1, len(self) + 1)
-        hits = self.find(names, most=found_in.stop)
-        frequency = np.bincount(hits.term, minlength=len(names))
+        wanted = hashes(names)
+        located = [(part, part.locate(wanted)) for part in self.parts]
+        frequency = sum((frequencies(spans) for _, spans in located), np.zeros(len(names), np.intp))
         weights = np.array([asked[t] * (_PART_WEIGHT if t.startswith(PART) else 1) for t in names])
         weights = weights * np.log((len(self) + 1) / (frequency + 0.5))
         usable = np.flatnonzero((frequency >= found_in.start) & (frequency < found_in.stop))
         used = usable[np.argsort(-weights[usable], kind="stable")[:limit]]
+        weights = weights[used]
 
-        places = np.full(len(names), -1)
-        places[used] = np.arange(len(used))
-        kept = np.flatnonzero(places[hits.term] >= 0)
-        term, row, times = hits.term[kept], hits.row[kept], hits.times[kept]
-        gains = weights[term] * times / (times + self._damping[row])
-        return Match(
-            {names[at]: float(weights[at]) for at in used},
-            Hits(places[term], row, times),
-            np.bincount(row, gains, len(self)).astype(np.float32),
-        )
+        found = [part.read(spans[used]) for part, spans in located]
+        scores = np.zeros(len(self), np.float32)
+        for sizes, rows, times in found:
+            gains = times / (times + self._damping.take(rows))
+            np.add.at(scores, rows, gains * weights.astype(np.float32).repeat(sizes))
+        chosen = [names[at] for at in used.tolist()]
+        return Match(dict(zip(chosen, weights.tolist(), strict=True)), found, scores)
 
-    def find(self, names: Sequence[str], most: int | None = None) -> Hits:
-        """Where some terms are. One that is in more than `most` texts may be left out."""
-        wanted, common = hashes(names), np.zeros(len(names), np.bool_)
-        if most is not None and most < len(self):
-            # A common term is left out of every part or of none, so that its frequency is true.
-            common = np.sum([part.least_frequencies(wanted) for part in self.parts], axis=0) > most
-        found = [part.find(wanted, skip=common) for part in self.parts]
-        return Hits(*map(np.concatenate, zip(*found, strict=True)))
+    def find(self, names: Sequence[str]) -> list[Hits]:
+        """Where some terms are, in each part of the index."""
+        wanted = hashes(names)
+        return [part.read(part.locate(wanted)) for part in self.parts]
 
     @cached_property
     def _damping(self) -> Floats:

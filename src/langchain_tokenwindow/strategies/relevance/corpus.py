@@ -13,6 +13,7 @@ from langchain_tokenwindow.strategies.base import Past, Quote
 from langchain_tokenwindow.transcript.messages import plain_text
 
 from .bm25 import Flags, TextIndex
+from .columns import Columns
 from .index import MessageIndex
 from .owner import Owner
 from .passages import chunks
@@ -25,7 +26,7 @@ class Corpus:
     """The owner's other conversations, if there is an owner, and then this one's evicted part.
 
     Attributes:
-        index: A row for each message.
+        columns: A row for each message.
         sources: The conversations, in the order of their rows.
         starts: The first row of each.
     """
@@ -33,19 +34,20 @@ class Corpus:
     def __init__(self, past: Past, owner: Owner | None) -> None:
         self._past, self._owner = past, owner
         self._entries: dict[int, Entry | None] = {}
-        evicted, memo = Evicted(past), past.memo()
-        pieces = memo["index"] = memo.get("index", Pieces()).caught_up(evicted, Vocabulary())
-        self.index: MessageIndex = pieces.first(evicted.size)
-        self._others = owner.sources if owner else []
-        if owner and self._others:
-            self.index = MessageIndex.join([owner.index, self.index], merge=False)
-        self.sources: list[Source] = [*self._others, evicted]
+        self._others, self._evicted = owner.sources if owner else [], Evicted(past)
+        self.sources: list[Source] = [*self._others, self._evicted]
         self.starts = [0, *accumulate(source.size for source in self._others)]
+        memo = owner.memo if owner else past.memo()
+        key = past.session_id, past.key(self._evicted.size)
+        columns: Columns | None = memo.get("columns")
+        if columns is None or columns.key != key:
+            columns = memo["columns"] = Columns(self._index(), self.starts, key)
+        self.columns = columns
 
     @cached_property
     def quotable(self) -> Flags:
         """The rows that have text, and that the window does not send in any case."""
-        flags: Flags = self.index.facts["quotable"].copy()
+        flags: Flags = self.columns.quotable.copy()
         pinned = self.starts[-1] + np.fromiter(self._past.pinned, np.intp)
         flags[pinned[pinned < len(flags)]] = False
         return flags
@@ -79,7 +81,7 @@ class Corpus:
         memo: dict[str, Any] = self._past.memo()
         if self._owner and row < self.starts[-1]:
             memo = self._owner.memo
-        if (key := f"chunks:{self.index.facts['digest'][row]}:{len(text)}") not in memo:
+        if (key := f"chunks:{self.columns.digest[row]}:{len(text)}") not in memo:
             memo[key] = TextIndex.of(text[span.start : span.stop] for span in spans)
         return spans[int(memo[key].match(weights).coverage().argmax())]
 
@@ -95,6 +97,14 @@ class Corpus:
         return Quote(
             position, score, passage, source=source, message=entry.message, time=entry.time
         )
+
+    def _index(self) -> MessageIndex:
+        memo, evicted = self._past.memo(), self._evicted
+        pieces = memo["index"] = memo.get("index", Pieces()).caught_up(evicted, Vocabulary())
+        index: MessageIndex = pieces.first(evicted.size)
+        if self._owner and self._others:
+            return MessageIndex.join([self._owner.index(), index], merge=False)
+        return index
 
     def _locate(self, row: int) -> tuple[int, int]:
         """A row's place in `sources`, and its position there."""

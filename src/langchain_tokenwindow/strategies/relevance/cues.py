@@ -8,6 +8,7 @@ from .words import FIRST_PERSON, SECOND_PERSON, STANDING
 _REQUEST = re.compile(
     r"\b(?:can|could|would|will) you\b|\b(?:tell|told|give|gave|show|showed|sent|remind|help) me\b"
 )
+_PRONOUNS = FIRST_PERSON | SECOND_PERSON
 _CAPITALISED = re.compile(r"(?<=\w )[A-Z][a-z]+")
 SPEAKER = "@"
 """Starts a term of a speaker's name, which no term of a text can."""
@@ -25,9 +26,9 @@ def is_standing(folded: str) -> bool:
 
 def persons(words: list[str], unspaced: str) -> tuple[int, int]:
     """How often the speaker refers to themselves, and how often to the listener."""
-    bare = " ".join(words).replace("'", " ").split()
+    found = list(filter(_PRONOUNS.__contains__, " ".join(words).replace("'", " ").split()))
     first, second = (
-        sum(map(pronouns.__contains__, bare))
+        sum(map(pronouns.__contains__, found))
         + sum(map(unspaced.count, pronouns if unspaced else ()))
         for pronouns in (FIRST_PERSON, SECOND_PERSON)
     )

@@ -41,11 +41,12 @@ class OwnerIndex:
         for listing in self.listings.values():
             yield listing, range(start, start := start + listing.length)
 
-    def without(self, session_id: str | None) -> "OwnerIndex":
+    def without(self, session_id: str | None) -> MessageIndex:
         """The index of the other conversations."""
         if session_id not in self.listings:
-            return self
-        return _arranged(self.index, [s for s in self.spans() if s[0].session_id != session_id])
+            return self.index
+        others = [span for span in self.spans() if span[0].session_id != session_id]
+        return _arranged(self.index, others).index
 
     def updated(self, kept: dict[str, Listing], changed: Sequence[Stored]) -> "OwnerIndex":
         """The index of the conversations that are `kept` as they were, and of the `changed`."""
@@ -88,8 +89,7 @@ class Owner:
     """What this process keeps for an owner, brought up to date for one turn.
 
     Attributes:
-        index: The index of the owner's other conversations.
-        sources: Those conversations, in the order of their rows.
+        sources: The owner's other conversations, in the order of their rows.
         memo: Data derived from them. It is emptied whenever one of them changes.
         vectors: Embeddings, by session id and model. They go when their conversation changes.
     """
@@ -106,9 +106,14 @@ class Owner:
             vectors = self.vectors.copy().items()
             self.memo, self.vectors = {}, {key: kept for key, kept in vectors if key[0] in same}
             self._kept.state = _State(known, self.memo, self.vectors)
-        others = known.without(session_id)
-        self.index = others.index
-        self.sources = [Stored(store, listing) for listing in others.listings.values()]
+        self._known: OwnerIndex = known
+        self._session_id = session_id
+        others = (listing for name, listing in known.listings.items() if name != session_id)
+        self.sources = [Stored(store, listing) for listing in others]
+
+    def index(self) -> MessageIndex:
+        """The index of the owner's other conversations."""
+        return self._known.without(self._session_id)
 
     def report_size(self) -> None:
         """Tell the store's cache how much is kept now."""

@@ -22,7 +22,7 @@ class Packer:
 
     def __init__(self, past: Past, corpus: Corpus, ranking: Ranking) -> None:
         self._past, self._corpus, self._ranking = past, corpus, ranking
-        self._tokens = corpus.index.facts["tokens"]
+        self._tokens = corpus.columns.tokens
         self._room = past.allowance
         self._passage_limit = max(past.allowance // 16, 96)
         self._chosen: dict[int, tuple[str | None, int]] = {}

@@ -1,8 +1,9 @@
 """Which rows have which terms, as sorted arrays that are quick to join, filter and save."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,8 @@ from langchain_tokenwindow.cache import cached_property
 from .terms import unspaced_terms, word_terms
 
 Rows = NDArray[np.intp]
+Spans = NDArray[np.intp]
+"""Places in sorted postings: for each term, and each run of rows, a start and a stop."""
 
 # A posting is one integer. From the top: the term's hash, the row, and how often the term is there.
 _TERM_SHIFT, _ROW_SHIFT = np.uint64(32), np.uint64(5)
@@ -39,12 +42,18 @@ class Vocabulary(dict[str, bytes]):
 
 
 class Hits(NamedTuple):
-    """One entry for each pair of a term that was looked up and a row that has it."""
+    """The rows that have some terms: all those of the first term, then those of the second."""
 
-    term: Rows
-    """The term's place among those that were looked up."""
-    row: Rows
+    sizes: Rows
+    """How many rows each term has."""
+    rows: Rows
     times: NDArray[np.float32]
+    """How often the term is in the row."""
+
+    def by_term(self) -> Iterator[Rows]:
+        """The rows of each term in turn."""
+        ends = pairwise([0, *self.sizes.cumsum().tolist()])
+        return (self.rows[start:stop] for start, stop in ends)
 
 
 @dataclass(frozen=True)
@@ -88,20 +97,17 @@ class Postings:
         """The same postings, with every row that much later."""
         return type(self)(self.packed, np.where(self.rows < 0, -1, self.rows + by)) if by else self
 
-    def least_frequencies(self, terms: bytes) -> Rows:
-        """For the `hashes` of some terms, a number of rows that is sure to have each."""
-        sizes: Rows = np.maximum(self._ranges(_lowest(terms))[1] - self._dropped, 0)
-        return sizes
+    def locate(self, terms: bytes) -> Spans:
+        """Where the postings of some terms are, given their `hashes`. Dropped rows are left out."""
+        return self.packed.searchsorted(_lowest(terms)[:, None, None] + self._kept_runs)
 
-    def find(self, terms: bytes, skip: NDArray[np.bool_]) -> Hits:
-        """Look up the `hashes` of some terms, except for those flagged in `skip`."""
-        starts, sizes = self._ranges(_lowest(terms))
-        sizes[skip] = 0
-        term = np.repeat(np.arange(len(sizes)), sizes)
-        found = self.packed[np.arange(len(term)) + (starts - sizes.cumsum() + sizes)[term]]
-        row = self.rows[_row(found)]
-        kept = row >= 0 if self._dropped else slice(None)
-        return Hits(term[kept], row[kept], (found[kept] & _COUNT_MASK).astype(np.float32))
+    def read(self, spans: Spans) -> Hits:
+        """The postings that `locate` found, for any selection of its terms."""
+        slices = [self.packed[start:stop] for start, stop in spans.reshape(-1, 2).tolist()]
+        # The term is known, so only the lower half of each posting is copied.
+        found = np.concatenate([self.packed[:0], *slices], dtype=np.uint32, casting="unsafe")
+        times = (found & int(_COUNT_MASK)).astype(np.float32)
+        return Hits(frequencies(spans), self.rows.take(found >> int(_ROW_SHIFT)), times)
 
     def to_bytes(self) -> bytes:
         """The saved form of at most 2,048 rows, of which none was moved or dropped."""
@@ -122,20 +128,24 @@ class Postings:
 
     def first_uses(self, earlier: Sequence["Postings"]) -> Rows:
         """For each row, how many of its terms are in no row before it, nor in `earlier`."""
-        lowest, firsts = np.unique(self.packed & ~_LOW_MASK, return_index=True)
-        new = np.ones(len(lowest), np.bool_)
+        terms = self.packed & ~_LOW_MASK
+        firsts = self.packed[np.flatnonzero(np.diff(terms, prepend=~terms[:1]))]
         for part in earlier:
-            new &= part._ranges(lowest)[1] == 0
-        return np.bincount(_row(self.packed[firsts[new]]), minlength=len(self.rows))
+            ends = part.packed.searchsorted(firsts | _LOW_MASK, side="right")
+            firsts = firsts[part.packed.searchsorted(firsts & ~_LOW_MASK) == ends]
+        return np.bincount(_row(firsts), minlength=len(self.rows))
 
     @cached_property
-    def _dropped(self) -> int:
-        return int(np.count_nonzero(self.rows < 0))
+    def _kept_runs(self) -> NDArray[np.uint64]:
+        """The start and stop of each run of rows that were not dropped, as a posting's row bits."""
+        edges = np.flatnonzero(np.diff(self.rows >= 0, prepend=False, append=False))
+        return edges.astype(np.uint64).reshape(-1, 2) << _ROW_SHIFT
 
-    def _ranges(self, lowest: NDArray[np.uint64]) -> tuple[Rows, Rows]:
-        """Where the postings of each term start, and how many there are."""
-        starts = self.packed.searchsorted(lowest)
-        return starts, self.packed.searchsorted(lowest | _LOW_MASK, side="right") - starts
+
+def frequencies(spans: Spans) -> Rows:
+    """How many rows have each term that was located."""
+    sizes: Rows = (spans[..., 1] - spans[..., 0]).sum(axis=1)
+    return sizes
 
 
 def _lowest(terms: bytes) -> NDArray[np.uint64]:

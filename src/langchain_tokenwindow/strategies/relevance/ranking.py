@@ -1,6 +1,7 @@
 """How likely each old message is to be needed: a weighted sum of signals, read as log-odds."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, Past
 
 from . import cues
 from .bm25 import Flags, Floats, Match, best_first
+from .columns import Columns
 from .corpus import Corpus
 from .dates import counting_phrases, named_periods, nearness
 from .postings import Rows
@@ -37,10 +39,8 @@ WEIGHTS = {
 }
 CANDIDATES = 1024
 
-_SESSION_GAP = 30 * 60  # The seconds of silence that end a session.
 _ONE_SUBJECT = 24  # A session of more messages has probably left the subject that it opened with.
-_NEARBY = (1 - np.abs(np.arange(-5, 6)) / 6).astype(np.float32)
-_NEARBY_TERMS = 16
+_NEARBY_MESSAGES, _NEARBY_TERMS = 5, 16
 _SEEDS, _SEED_TERMS, _SEED_CHARACTERS, _MOST_LINKED = 3, 12, 2000, 1000
 _ASIDE_WEIGHT = 0.3  # Of the words that say who or when: a message seldom has those itself.
 # The least of each signal that gives a message any bearing on the question.
@@ -69,26 +69,28 @@ class Ranking:
 
 def rank(past: Past, corpus: Corpus, query: Query, similarity: Floats | None) -> Ranking:
     """Rank the messages by their worth for the tokens that they take."""
-    facts = corpus.index.facts
-    named, names = _named_speakers(corpus, query)
-    dated, phrases = _named_days(past, facts["time"], query)
+    columns = corpus.columns
+    named, names = _named_speakers(columns, query)
+    dated, phrases = _named_days(past, columns.time, query)
     asides = query.terms.keys() & terms(" ".join([*names, *phrases]))
     asked = query.terms | {term: query.terms[term] * _ASIDE_WEIGHT for term in asides}
-    match = corpus.index.words.match(asked)
-    signals = _subject_signals(corpus, query, match, similarity) | {
+    match = columns.words.match(asked)
+    asked_about = np.where(columns.by_user, np.float32(query.about), np.float32(-query.about))
+    signals: Signals = {
+        **_subject_signals(corpus, query, match, similarity),
         "date": dated,
-        "speaker": (2 * named - 1) * named.any() + (2 * facts["by_user"] - 1) * query.about,
-        "novelty": facts["novelty"],
-        "personal": facts["personal"],
-        "standing": facts["standing"],
-        "brevity": -np.log(np.minimum(facts["tokens"], past.allowance) + QUOTE_TOKENS),
+        "speaker": (2 * named - 1) * named.any() + asked_about,
+        "novelty": columns.novelty,
+        "personal": columns.personal,
+        "standing": columns.standing,
+        "brevity": -np.log(np.minimum(columns.tokens, past.allowance) + QUOTE_TOKENS),
     }
     worth = weigh(signals)
     bearing = _bearing(corpus, signals, named > 0)
     order = best_first(worth, bearing, CANDIDATES)
     scores = np.exp(np.minimum(worth - worth[order[0]], 0)) if len(order) else worth
     # Asked for what the assistant said, the user's request for it is no substitute.
-    answers = bearing & ~(facts["by_user"] & (query.about < 0))
+    answers = bearing & ~(columns.by_user & (query.about < 0))
     return Ranking(order, scores, match.weights, match.coverage() * answers)
 
 
@@ -102,37 +104,34 @@ def weigh(signals: Signals) -> Floats:
 
 def _bearing(corpus: Corpus, signals: Signals, named: Flags) -> Flags:
     """The rows that have any bearing on the question, without those that a later one repeats."""
-    facts = corpus.index.facts
+    columns = corpus.columns
     alike = np.any([signals[name] >= least for name, least in _BEARING.items()], axis=0)
     good = (signals["match"] >= _GOOD_MATCH) | (signals["meaning"] >= _BEARING["meaning"])
     beside = _shift(good, 1) | _shift(good, 2) | _shift(good, -1) | _shift(good, -2)
     # What users say of themselves can bear on any request, with no word in common.
-    personal = facts["standing"] | facts["by_user"] & (facts["personal"] > 0)
-    bearing = (
+    personal = columns.standing | columns.by_user & (columns.personal > 0)
+    bearing: Flags = (
         alike | beside | personal | named | (signals["date"] >= _NEAR_DATE)
     ) & corpus.quotable
 
     # A bare "yes" beside a match means something new each time. So does a thing that was said on
     # each of the days that the question names.
-    digests, in_period = facts["digest"].copy(), signals["date"] == 1
-    digests[in_period] += (facts["time"][in_period] // 86_400).astype(np.int64).view(np.uint64)
-    kept: Flags = bearing & ~_repeats(digests, bearing & (alike | ~beside))
-    return kept
+    rows = np.flatnonzero(bearing & (alike | ~beside) & columns.repeated)
+    days = np.where(signals["date"][rows] == 1, columns.time[rows] // 86_400, 0)
+    bearing[_superseded(rows, columns.digest[rows] + days.astype(np.int64).view(np.uint64))] = False
+    return bearing
 
 
 def _subject_signals(
     corpus: Corpus, query: Query, found: Match, similarity: Floats | None
 ) -> Signals:
     """The signals that follow from which messages are about the question's subject."""
-    by_user, asks = corpus.index.facts["by_user"], corpus.index.facts["asks"]
+    by_user, asks = corpus.columns.by_user, corpus.columns.asks
     match = _scaled(found.scores * corpus.quotable)
     meaning = np.zeros_like(match) if similarity is None else _scaled(similarity, _CLEAR_SIMILARITY)
     direct = match if similarity is None else (match + meaning) / 2
 
-    opens = np.abs(np.diff(corpus.index.facts["time"], prepend=-np.inf)) > _SESSION_GAP
-    opens[[start for start in corpus.starts if start < len(opens)]] = True
-    starts = np.flatnonzero(opens)
-    sizes = np.diff(starts, append=len(opens))
+    starts, sizes = corpus.columns.sessions, corpus.columns.session_sizes
     best, opening = np.maximum.reduceat(direct, starts), np.zeros_like(direct)
     opening[starts] = best * np.minimum(_ONE_SUBJECT / sizes, 1)
     near_best = direct > _NEAR_BEST * direct.max()
@@ -148,11 +147,12 @@ def _subject_signals(
     }
 
 
-def _named_speakers(corpus: Corpus, query: Query) -> tuple[Floats, list[str]]:
+def _named_speakers(columns: Columns, query: Query) -> tuple[Floats, list[str]]:
     """How fully the question names each row's speaker, and the words that it does so with."""
-    hits = corpus.index.words.find(query.speakers)
-    named = np.bincount(hits.row, minlength=len(corpus.index)).astype(np.float32)
-    names = (query.speakers[at] for at in np.flatnonzero(np.bincount(hits.term)))
+    named, names = np.zeros(len(columns), np.float32), list[str]()
+    for hits in columns.words.find(query.speakers):
+        np.add.at(named, hits.rows, np.float32(1))
+        names += compress(query.speakers, hits.sizes.tolist())
     return _scaled(named), [name.removeprefix(cues.SPEAKER) for name in names]
 
 
@@ -166,44 +166,50 @@ def _named_days(past: Past, times: NDArray[np.float64], query: Query) -> tuple[F
 
 def _nearby(match: Match) -> Floats:
     """The weight of the terms that each message has, together with the messages around it."""
-    scores, reach = np.zeros_like(match.scores), len(_NEARBY) // 2
-    among = np.flatnonzero(match.hits.term < _NEARBY_TERMS)
-    found, rows = match.hits.term[among], match.hits.row[among]
-    for term, weight in enumerate(list(match.weights.values())[:_NEARBY_TERMS]):
-        present = np.zeros_like(scores)
-        present[rows[found == term]] = 1
-        density = np.convolve(present, _NEARBY)[reach:-reach]
-        density /= density + 0.5
-        scores += np.multiply(density, weight, out=density)
+    weights, size = list(match.weights.values())[:_NEARBY_TERMS], len(match.scores)
+    present = np.zeros((len(weights), size + 2 * _NEARBY_MESSAGES), np.uint8)
+    for hits in match.hits:
+        for flags, rows in zip(present[:, _NEARBY_MESSAGES:], hits.by_term(), strict=False):
+            flags[rows] = 1
+    # Summing twice counts a message 6 times for itself, 5 times for the next, and so on down to 1.
+    run = _NEARBY_MESSAGES + 1
+    counts = _running_sums(_running_sums(present, run), run)
+    scores = np.zeros(size, np.float32)
+    for weight, row in zip(weights, counts, strict=True):
+        density = row.astype(np.float32)
+        scores += weight * density / (density + run / 2)
     return scores
+
+
+def _running_sums(values: NDArray[np.uint8], run: int) -> NDArray[np.uint8]:
+    """The sum of each `run` neighbours in each row. It is several times as quick as `convolve`."""
+    size = values.shape[1] - run + 1
+    sums = values[:, :size].copy()
+    for start in range(1, run):
+        sums += values[:, start : start + size]
+    return sums
 
 
 def _links(corpus: Corpus, query: Query, direct: Floats) -> Floats:
     """A second hop: from "my sister is Noor" to "Noor lives in Leeds"."""
-    links, facts = np.zeros_like(direct), corpus.index.facts
+    links, columns = np.zeros_like(direct), corpus.columns
     seeds = (direct >= _GOOD_MATCH) & corpus.quotable
-    seeds &= ~_repeats(facts["digest"], seeds)
-    for seed in best_first(direct / (facts["tokens"] + 4) ** 0.2, seeds, _SEEDS).tolist():
+    rows = np.flatnonzero(seeds & columns.repeated)
+    seeds[_superseded(rows, columns.digest[rows])] = False
+    for seed in best_first(direct / (columns.tokens + 4) ** 0.2, seeds, _SEEDS).tolist():
         found = terms(corpus.text(seed)[:_SEED_CHARACTERS])
         fresh = {term: 1.0 for term in found if term not in query.terms}
-        shared = corpus.index.words.match(
-            fresh, _SEED_TERMS, found_in=range(2, _MOST_LINKED)
-        ).scores
+        shared = columns.words.match(fresh, _SEED_TERMS, found_in=range(2, _MOST_LINKED)).scores
         shared[seed] = 0
         links = np.maximum(links, direct[seed] * _scaled(shared, _CLEAR_LINK))
     return links
 
 
-def _repeats(digests: NDArray[np.uint64], among: Flags) -> Flags:
-    """The flagged rows that a later flagged row repeats."""
-    rows = np.flatnonzero(among)
-    order = np.argsort(digests[rows])
-    ordered = digests[rows[order]]
-    repeats = among.copy()
-    if len(rows):
-        groups = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
-        repeats[np.maximum.reduceat(rows[order], groups)] = False
-    return repeats
+def _superseded(rows: Rows, digests: NDArray[np.uint64]) -> Rows:
+    """Of some ascending rows, each with a digest, those that a later one repeats."""
+    order = np.argsort(digests, kind="stable")
+    earlier: Rows = rows[order[:-1][np.diff(digests[order]) == 0]]
+    return earlier
 
 
 def _scaled(values: Floats, least: float = 1e-9) -> Floats:

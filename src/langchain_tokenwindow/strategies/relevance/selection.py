@@ -131,10 +131,10 @@ def _users_ranking(corpus: Corpus, query: Query, scorer: "Scorer") -> Steps[Rank
         with suppress(ChangedError):
             entries = enumerate(source.read(0, source.size), start)
             texts |= {row: text for row, entry in entries if (text := entry.text)}
-    scores = np.zeros(len(corpus.index))
+    scores = np.zeros(len(corpus.columns))
     scores[list(texts)] = yield from bridge.in_thread(_score, scorer, query.text, [*texts.values()])
     order = best_first(scores, (scores > 0) & corpus.quotable, CANDIDATES)
-    weights = corpus.index.words.match(query.terms).weights
+    weights = corpus.columns.words.match(query.terms).weights
     return Ranking(order, scores, weights, np.zeros(len(scores), np.float32))
 
 

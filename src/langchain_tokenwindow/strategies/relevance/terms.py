@@ -5,7 +5,7 @@ import re
 import threading
 import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, groupby
 
 import regex
 from Stemmer import Stemmer  # type: ignore[import-not-found]
@@ -31,7 +31,8 @@ _LETTER = r"\p{L}\p{M}\p{N}"
 _NO_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _UNSPACED = regex.compile(rf"[[{_NO_SPACES}]&&[{_LETTER}]]+", regex.V1)
 _WORD = regex.compile(rf"\p{{Hangul}}+|[[{_LETTER}']--[{_NO_SPACES}\p{{Hangul}}]]+", regex.V1)
-_ASCII_BREAKS = {code: " " for code in range(128) if not chr(code).isalnum() and chr(code) != "'"}
+_BREAKS = bytes(code for code in range(128) if not chr(code).isalnum() and chr(code) != "'")
+_ASCII_BREAKS = bytes.maketrans(_BREAKS, b" " * len(_BREAKS))
 _OPTIONAL = regex.compile(r"[\u0591-\u05bd\u05bf-\u05c7\u064b-\u0652\u0640\u00ad\u200c\u200d]")
 _STOP_PHRASE = regex.compile(r"\L<phrases>", phrases=STOP_PHRASES)
 _KOREAN_ENDING = regex.compile(r"(?<=.)\L<endings>$", endings=KOREAN_ENDINGS)
@@ -57,9 +58,18 @@ def fold(text: str) -> str:
 
 def split(text: str) -> tuple[list[str], str]:
     """A folded text's words, and the part of it that is written without spaces."""
+    # The patterns are slow, and one emoji would send a whole text through them.
+    tokens = text.encode(errors="replace").translate(_ASCII_BREAKS).decode().split()
     if text.isascii():
-        return text.translate(_ASCII_BREAKS).split(), ""
-    return _WORD.findall(text), " ".join(_UNSPACED.findall(text))
+        return tokens, ""
+    words, unspaced = list[str](), list[str]()
+    for is_ascii, group in groupby(tokens, str.isascii):
+        if is_ascii:
+            words += group
+        else:
+            words += _WORD.findall(run := " ".join(group))
+            unspaced += _UNSPACED.findall(run)
+    return words, " ".join(unspaced)
 
 
 def terms(text: str) -> list[str]:
