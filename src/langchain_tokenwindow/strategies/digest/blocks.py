@@ -5,10 +5,8 @@ worker that starts cold has the same blocks as one that has followed the convers
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from heapq import nlargest
-from itertools import chain
 from operator import itemgetter
 
 from langchain_core.messages import BaseMessage
@@ -33,12 +31,13 @@ _BLOCKS = 32  # How far back the note reaches.
 _DETAILED_BLOCKS = 4  # Older ones keep only their calls, plan, decisions and unusual lines.
 _KEPT_OF_EACH = 12  # Findings, and decisions, for each block.
 _MOST_PARALLEL_CALLS = 256
-_LINE_BYTES, _WORD_BYTES = 1500, 100
+_LINE_BYTES, _WORD_BYTES = 700, 120
 # Words that make a sentence likelier to be a decision. One without them can still be chosen.
 _REASONING = re.compile(
     r"\b(?:because|instead|deci[ds]|cho(?:ose|se)|cause|must|confirm|conclu|ruled? out"
     r"|porque|parce que|weil|потому|реши)|因为|决定|決定|原因|결정"
 )
+_REASONING_WEIGHT, _LEAST_DECISION = 3, 0.3
 
 
 @dataclass
@@ -79,8 +78,11 @@ class Block:
     def nbytes(self) -> int:
         """About how much memory it holds."""
         events = self.events or ()
-        lines = len(self.calls) + 2 * _KEPT_OF_EACH + sum(len(event.lines) for event in events)
-        return lines * _LINE_BYTES + sum(len(event.vocabulary) for event in events) * _WORD_BYTES
+        lines = (
+            len(self.calls) + 2 * _KEPT_OF_EACH + sum(len(e.sent) + len(e.lines) for e in events)
+        )
+        words = sum(len(event.vocabulary) + sum(map(len, event.words)) for event in events)
+        return lines * _LINE_BYTES + words * _WORD_BYTES
 
 
 class Blocks(list[Block]):
@@ -124,19 +126,30 @@ def _open_calls(messages: Sequence[BaseMessage], position: int) -> dict[str | No
 
 
 def _findings(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[Line, float]]:
+    """The unusual lines of results whose words are also rare in the other results."""
     novelty = novelty_among([e.vocabulary for e in (*before, *events) if e.heading.tool])
-    candidates = chain.from_iterable(event.unusual.items() for event in events)
-    scored = ((line, score * novelty(line.text)) for line, score in candidates)
-    return nlargest(_KEPT_OF_EACH, scored, key=itemgetter(1))
+    return _best(
+        (score * novelty(event.words[index]), event, index)
+        for event in events
+        for index, score in event.unusual.items()
+    )
 
 
 def _decisions(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[Line, float]]:
     """At most one sentence of each message: not "let me check", which the agent says often."""
     novelty = novelty_among([e.vocabulary for e in (*before, *events) if not e.heading.tool])
 
-    def scored(line: Line) -> tuple[Line, float]:
-        return line, novelty(line.text) * (3 if _REASONING.search(line.text.lower()) else 1)
+    def scored(event: Event) -> Iterator[tuple[float, Event, int]]:
+        for index, score in enumerate(map(novelty, event.words)):
+            raised = score * _REASONING_WEIGHT
+            matters = raised >= _LEAST_DECISION and _REASONING.search(event.lines[index].lower())
+            yield raised if matters else score, event, index
 
-    said = (event.lines for event in events if not event.heading.tool)
-    best = (max(map(scored, lines), key=itemgetter(1)) for lines in said)
-    return nlargest(_KEPT_OF_EACH, best, key=itemgetter(1))
+    best = (max(scored(event), key=itemgetter(0)) for event in events if not event.heading.tool)
+    return [(line, score) for line, score in _best(best) if score >= _LEAST_DECISION]
+
+
+def _best(scored: Iterable[tuple[float, Event, int]]) -> list[tuple[Line, float]]:
+    """The best lines with their scores, given each line's score, event and index."""
+    best = sorted(scored, key=itemgetter(0), reverse=True)[:_KEPT_OF_EACH]
+    return [(event.line(index), score) for score, event, index in best]

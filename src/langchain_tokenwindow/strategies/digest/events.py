@@ -1,14 +1,15 @@
 """Reading messages as what happened: calls with their results, and what the agent said."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_tokenwindow.cache import cached_property
+from langchain_tokenwindow.strategies.digest.plans import TODO_TOOL, plan_in
 from langchain_tokenwindow.strategies.digest.text import (
     as_text,
     ends_of,
@@ -16,9 +17,8 @@ from langchain_tokenwindow.strategies.digest.text import (
     names_in,
     sentences_of,
     shorten,
-    without_margin,
 )
-from langchain_tokenwindow.strategies.digest.unusual import unusual_lines, words_in
+from langchain_tokenwindow.strategies.digest.unusual import Words, unusual_lines, words_of
 from langchain_tokenwindow.transcript.messages import plain_text, role
 from langchain_tokenwindow.transcript.turns import blocks_of
 
@@ -27,13 +27,8 @@ Source: TypeAlias = Literal["said", "sent", "planned", "returned"]
 _MOST_LINES = 200  # Of a longer text, only the two ends and the unusual lines are kept.
 _FEW_LINES = 8  # A word that more of a result's lines have does not tell them apart.
 _LISTING = 20  # Lines. The line numbers of a few matches are worth keeping, but not of more.
+_LINE_NUMBER = re.compile(r"\n[^\S\n]*[0-9]+(?!\S)")
 _ARGUMENT_CHARACTERS = 90
-_TODO_TOOL = re.compile(r"to_?do|checklist", re.IGNORECASE)
-_PLAN_TOOL = re.compile(rf"{_TODO_TOOL.pattern}|(?<![a-z])plan(?![a-z])", re.IGNORECASE)
-_PLAN_ARGUMENT = re.compile(
-    r"(?:to_?dos?|checklist|plan)(?:_?(?:list|items|steps))?", re.IGNORECASE
-)
-_STEPS_ARGUMENTS = ("steps", "tasks", "items", "list", "content", "text", "input")
 _HISTORY_TOOLS = ("read_history", "search_history")
 _PAGING = re.compile(r"^(?:<.*>|For more of a message, .*)$", re.MULTILINE)  # In their answers.
 _NOT_IN_A_TOOL_NAME = re.compile(r"[^\w.-]")
@@ -60,7 +55,7 @@ class Line(NamedTuple):
 
     Attributes:
         heading: The call or the message that it comes from.
-        order: Its place there.
+        order: Its place there. A call's arguments count back from -1, and so precede its result.
         source: `said` for the agent's words, `sent` for an argument, `planned` for a step of a
             plan and `returned` for a result.
         text: The line itself.
@@ -72,60 +67,74 @@ class Line(NamedTuple):
     text: str
 
 
-class Content(NamedTuple):
-    """A line, its text less the margin, and the names in it."""
-
-    line: Line
-    bare: str
-    names: list[str]
-
-
 @dataclass
 class Event:
     """A call with its result, or else what the agent said in one message.
 
     Attributes:
         heading: Where the result or the words are, and the call if it is one.
-        lines: The lines of its arguments and of its result, or the agent's sentences.
-        unusual: The lines of its result that are least like the rest, and how unlike.
-        vocabulary: All of the words of its result, or of what was said.
+        lines: The lines of the result, or the agent's sentences.
+        words: The words of each of `lines`.
+        vocabulary: All of those words, and those of any lines that were too many to keep.
+        sent: The lines of the call's arguments.
+        unusual: The indexes of the result's lines that are least like the rest, and how unlike.
         plan: The steps that the call set, if it is to a tool that holds a plan.
     """
 
     heading: Heading
-    lines: list[Line]
-    unusual: dict[Line, float]
-    vocabulary: frozenset[str]
+    lines: Sequence[str] = ()
+    words: Sequence[Words] = ()
+    vocabulary: Words = frozenset()
+    sent: Sequence[str] = ()
+    unusual: dict[int, float] = field(default_factory=dict)
     plan: list[Line] | None = None
+    # Each cut asks about much the same terms as the last.
+    _lines_by_term: dict[str, set[int]] = field(default_factory=dict, init=False)
+
+    def line(self, order: int) -> Line:
+        """One of `lines`, or for a negative index one of `sent`."""
+        if order < 0:
+            return Line(self.heading, order, "sent", self.sent[order])
+        source: Source = "returned" if self.heading.tool else "said"
+        return Line(self.heading, order, source, self.lines[order])
+
+    @property
+    def written(self) -> Sequence[str]:
+        """The lines that are the agent's own."""
+        return self.sent if self.heading.tool else self.lines
 
     @cached_property
-    def contents(self) -> list[Content]:
-        """What is in each line. Only recent events are asked for this."""
-        contents = []
-        for line in self.lines:
-            names, first_word = names_in(line.text), line.text.split()[0]
-            if len(self.lines) > _LISTING and first_word.isdigit() and names[:1] == [first_word]:
-                del names[0]
-            contents.append(Content(line, without_margin(line.text), names))
-        return contents
+    def names_written(self) -> Collection[str]:
+        """The names in the agent's own lines."""
+        return self._names_in(self.written)
 
     @cached_property
-    def names(self) -> dict[Source, dict[str, None]]:
-        """The names in the lines from each source, in order."""
-        found: dict[Source, dict[str, None]] = defaultdict(dict)
-        for line, _, names in self.contents:
-            found[line.source].update(dict.fromkeys(names))
-        return found
+    def names_returned(self) -> Collection[str]:
+        """The names in the result."""
+        return self._names_in(self.lines) if self.heading.tool else ()
 
-    @cached_property
-    def lines_with(self) -> dict[str, list[Line]]:
-        """For each word and name that only a few lines of the result have, those lines."""
-        found = defaultdict(list)
-        for line, _, names in self.contents:
-            if line.source == "returned":
-                for term in words_in(line.text).union(names):
-                    found[term].append(line)
-        return {term: lines for term, lines in found.items() if len(lines) <= _FEW_LINES}
+    def lines_with(self, terms: frozenset[str]) -> dict[str, set[int]]:
+        """For each of these words and names that only a few of `lines` have, their indexes."""
+        names = terms.intersection(self.names_returned)
+        present, known = terms & self.vocabulary | names, self._lines_by_term
+        if new := present.difference(known):
+            known.update((term, set()) for term in new)
+            for index, words in enumerate(self.words):
+                for word in words & new:
+                    known[word].add(index)
+            for name in names & new:
+                known[name].update(islice(self._lines_naming(name), _FEW_LINES + 1))
+        return {term: known[term] for term in present if len(known[term]) <= _FEW_LINES}
+
+    def _lines_naming(self, name: str) -> Iterator[int]:
+        for index, line in enumerate(self.lines):
+            if name in line and name in self._names_in([line]):
+                yield index
+
+    def _names_in(self, lines: Sequence[str]) -> Collection[str]:
+        text = "\n".join(["", *lines])
+        is_listing = len(self.sent) + len(self.lines) > _LISTING
+        return names_in(_LINE_NUMBER.sub("\n", text) if is_listing else text)
 
 
 def calls_in(message: BaseMessage) -> dict[str | None, Call]:
@@ -155,36 +164,25 @@ def events_in(
                 yield _call_event(position, call, text, failed)
             continue
         follows_results, calls = bool(calls), calls_in(message)
-        if not (calls or follows_results):
-            continue
-        # `text` leaves out the results of a provider's own tools, which are not the agent's words.
-        prose = "\n".join(message.text.split("```")[::2])
-        paragraphs = ends_of(lines_of(prose), _MOST_LINES)
-        if said := [sentence for line in paragraphs for sentence in sentences_of(line)]:
-            heading = Heading(position)
-            lines = [Line(heading, order, "said", text) for order, text in enumerate(said)]
-            yield Event(heading, lines, {}, words_in(" ".join(said)))
+        if (calls or follows_results) and message.content and (said := _sentences_in(message)):
+            words = words_of(said)
+            yield Event(Heading(position), said, words, _union(words))
 
 
 def current_plan(events: Iterable[Event | None]) -> Event | None:
     """The call that set the agent's plan: the last to a to-do tool, or else the last of any."""
 
     def rank(event: Event) -> tuple[bool, int]:
-        return bool(_TODO_TOOL.search(event.heading.tool)), event.heading.position
+        return bool(TODO_TOOL.search(event.heading.tool)), event.heading.position
 
     return max((e for e in events if e and e.plan is not None), key=rank, default=None)
 
 
-def _plan_in(call: Call) -> list[str] | None:
-    """The steps that a call sets, if it is to a tool such as `write_todos` or `update_plan`."""
-    for name, value in call.arguments.items():
-        holds_steps = name in _STEPS_ARGUMENTS and _PLAN_TOOL.search(call.tool)
-        if holds_steps or _PLAN_ARGUMENT.fullmatch(str(name)):
-            if isinstance(value, list):
-                return [shorten(_step(step), 200) for step in value[:_MOST_LINES]]
-            if isinstance(value, str) and len(steps := lines_of(value)) > 1:
-                return steps[:_MOST_LINES]
-    return None
+def _sentences_in(message: BaseMessage) -> list[str]:
+    """What the agent said in a message, outside blocks of code."""
+    # `text` leaves out the results of a provider's own tools, which are not the agent's words.
+    prose = "\n".join(message.text.split("```")[::2])
+    return sentences_of("\n".join(ends_of(lines_of(prose), _MOST_LINES)))
 
 
 def _results_in(message: BaseMessage) -> Iterator[tuple[str | None, str, bool]]:
@@ -199,31 +197,33 @@ def _results_in(message: BaseMessage) -> Iterator[tuple[str | None, str, bool]]:
 
 
 def _call_event(position: int, call: Call, result: str, failed: bool) -> Event:
-    plan = None if failed else _plan_in(call)
-    values = {name: as_text(value) for name, value in call.arguments.items()}
-    # The shortest first, so that a path is not lost behind the text that was written to it.
-    short = {name: shorten(value, _ARGUMENT_CHARACTERS) for name, value in values.items()}
-    named = sorted((f"{name}={value}" for name, value in short.items()), key=len)
-    arguments = ", ".join(short.values() if len(short) == 1 else named)
     tool = _NOT_IN_A_TOOL_NAME.sub("_", call.tool[:64]) or "tool"
-    if plan is not None:  # Its arguments and its result would only repeat an old plan.
+    if not failed and (plan := plan_in(call.tool, call.arguments)) is not None:
+        # Its arguments and its result would only repeat an old plan.
         heading = Heading(position, tool, "…")
-        steps = [Line(heading, order, "planned", step) for order, step in enumerate(plan)]
-        return Event(heading, [], {}, frozenset(), steps)
-    heading = Heading(position, tool, shorten(arguments, _ARGUMENT_CHARACTERS), failed)
+        return Event(heading, plan=[Line(heading, i, "planned", s) for i, s in enumerate(plan)])
 
+    values = {name: as_text(value) for name, value in call.arguments.items()}
+    heading = Heading(position, tool, _in_brief(values), failed)
     sent = ends_of([line for value in values.values() for line in lines_of(value)], _MOST_LINES)
-    lines = [Line(heading, i - len(sent), "sent", text) for i, text in enumerate(sent)]
-    returned = lines_of(_PAGING.sub("", result) if tool in _HISTORY_TOOLS else result)
-    unusual, vocabulary = unusual_lines(returned)
-    kept = sorted({*ends_of(range(len(returned)), _MOST_LINES), *unusual})
-    lines += (Line(heading, i, "returned", returned[i]) for i in kept)
-    scores = {Line(heading, i, "returned", returned[i]): score for i, score in unusual.items()}
-    return Event(heading, lines, scores, vocabulary)
+    lines = lines_of(_PAGING.sub("", result) if tool in _HISTORY_TOOLS else result)
+    words = words_of(lines)
+    vocabulary, unusual = _union(words), unusual_lines(lines, words)
+    if len(lines) > _MOST_LINES:
+        kept = sorted({*ends_of(range(len(lines)), _MOST_LINES), *unusual})
+        lines, words = [lines[index] for index in kept], [words[index] for index in kept]
+        unusual = {kept.index(index): score for index, score in unusual.items()}
+    return Event(heading, lines, words, vocabulary, sent, unusual)
 
 
-def _step(step: Any) -> str:
-    if not isinstance(step, Mapping):
-        return as_text(step)
-    status = f"[{step['status']}] " if "status" in step else ""
-    return status + "; ".join(as_text(value) for key, value in step.items() if key != "status")
+def _in_brief(arguments: Mapping[str, str]) -> str:
+    """A call's arguments in one short line. A lone argument needs no name."""
+    if len(arguments) == 1:
+        return shorten(next(iter(arguments.values())), _ARGUMENT_CHARACTERS)
+    named = (f"{name}={shorten(value, _ARGUMENT_CHARACTERS)}" for name, value in arguments.items())
+    # The shortest first, so that a path is not lost behind the text that was written to it.
+    return shorten(", ".join(sorted(named, key=len)), _ARGUMENT_CHARACTERS)
+
+
+def _union(words: Sequence[Words]) -> Words:
+    return words[0].union(*words[1:]) if words else frozenset()

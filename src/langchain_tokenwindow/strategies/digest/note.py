@@ -15,6 +15,7 @@ from langchain_tokenwindow.strategies.digest.events import (
 )
 from langchain_tokenwindow.strategies.digest.frozen import once_for_each_cut
 from langchain_tokenwindow.strategies.digest.layout import Item, needs_heading, text_of, write
+from langchain_tokenwindow.strategies.digest.plans import is_finished
 from langchain_tokenwindow.strategies.digest.ranking import Ranking
 from langchain_tokenwindow.strategies.digest.text import names_in, without_margin
 from langchain_tokenwindow.transcript.messages import plain_text
@@ -24,7 +25,7 @@ from langchain_tokenwindow.transcript.turns import opens_turn
 # The most of the note that each part takes. Lines in play have what the others leave.
 _PLAN, _FINDINGS, _DECISIONS, _CALLS, _NAMES = 0.4, 0.25, 0.1, 0.12, 0.3
 # A clear finding goes ahead of the lines in play, and a possible one takes spare tokens only.
-_CLEAR_FINDING, _POSSIBLE_FINDING, _LEAST_DECISION = 0.2, 0.04, 0.3
+_CLEAR_FINDING, _POSSIBLE_FINDING = 0.2, 0.04
 _MOST_MISSES = 8  # Items that are too long for what is left, before a part gives up.
 _LEAST_ITEM_TOKENS = 3
 
@@ -66,9 +67,9 @@ def _compose(past: Past, start: int, room: int) -> str:
 
     note_of = partial(write, calls, steps=len(plan), history_tools=past.history_tools)
     choice = _Choice(count, room - count(note_of([])))
-    choice.add(sorted(plan, key=lambda step: step.text.startswith(("[complete", "[done"))), _PLAN)
+    choice.add(sorted(plan, key=lambda step: is_finished(step.text)), _PLAN)
     choice.add(ranking.lasting(findings, _clear_score(findings)), _FINDINGS)
-    choice.add(ranking.lasting(decisions, _LEAST_DECISION), _DECISIONS)
+    choice.add(ranking.lasting(decisions), _DECISIONS)
     choice.add(newest_calls, _CALLS)
     choice.add(lines, leave=_NAMES)
     choice.add(ranking.names(), _NAMES)

@@ -1,19 +1,22 @@
 """Which lines and names the agent is likeliest to need again. Each list has the best first."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
+from typing import TypeVar
 
 from langchain_tokenwindow.strategies.digest.events import Event, Line
 from langchain_tokenwindow.strategies.digest.layout import Name
-from langchain_tokenwindow.strategies.digest.text import lines_of, names_in
-from langchain_tokenwindow.strategies.digest.unusual import words_in
+from langchain_tokenwindow.strategies.digest.text import lines_of, names_in, without_margin
+from langchain_tokenwindow.strategies.digest.unusual import words_of
+
+T = TypeVar("T")
 
 # The ages, in messages, at which weight has halved. A finding stays true; a line in play does not.
 _IN_PLAY_HALF_AGE, _LASTING_HALF_AGE = 12, 1024
 # An agent repeats what it has itself written far more often than what it has only read.
-_WEIGHTS = {"sent": 4.0, "said": 2.0, "returned": 1.0}
+_SENT, _SAID = 4.0, 2.0  # What a result has weighs 1.
 _WORD_WEIGHT = 0.3  # Of a plain word that the agent or the user used, beside a name.
 _LEAST_NAME_WEIGHT, _LEAST_LINE_WEIGHT = 0.02, 0.1  # Below these, tokens are better left unspent.
 _SHORT_RESULT = 8  # Lines. Each line of such a result is likely to be the answer.
@@ -37,62 +40,65 @@ class Ranking:
     question: str
     cut: int
 
-    def names(self) -> list[Name]:
+    def names(self) -> Iterator[Name]:
         """The names that are not in view, by how often and how lately they came up."""
         weights: dict[str, float] = defaultdict(float)
         seen_at: dict[str, int] = {}
         for event in (*self.evicted, *self.kept):
-            for source, names in event.names.items():
-                weight = self._recency(event) * _WEIGHTS[source]
-                if source == "returned":  # One of a long listing is unlikely to be the one.
-                    weight /= len(names) ** 0.5 or 1
-                for name in _without_series(names) if source == "returned" else names:
+            recency, returned = self._recency(event), event.names_returned
+            for names, weight in (
+                (event.names_written, recency * (_SENT if event.heading.tool else _SAID)),
+                # One of a long listing is unlikely to be the one.
+                (_without_series(returned), recency / (len(returned) ** 0.5 or 1)),
+            ):
+                for name in names:
                     weights[name] += weight
                     seen_at[name] = event.heading.position
-        asked = {name for line in lines_of(self.question) for name in names_in(line)}
+        asked = names_in("\n".join(lines_of(self.question)))
         worth = {
-            Name(name, seen_at[name]): weight / (len(name) + 8)
+            name: weight / (len(name) + 8)
             for name, weight in weights.items()
             if weight >= _LEAST_NAME_WEIGHT and seen_at[name] < self.cut and name not in asked
         }
-        return sorted(worth, key=worth.__getitem__, reverse=True)
+        return (Name(name, seen_at[name]) for name in _best_first(worth))
 
     def lines(self) -> list[Line]:
         """The latest copy of each line that is in play and is not in view."""
         interests = self._interests()
+        terms = frozenset(interests)
         weights: dict[str, float] = defaultdict(float)
         latest: dict[str, Line] = {}
-        for event in self.evicted:
-            recency, own = self._recency(event), _line_weights(event, interests)
-            for line, bare, _ in event.contents:
-                if line in own:
-                    weights[bare] += recency * own[line]
-                    latest[bare] = line
-        in_view = {content.bare for event in self.kept for content in event.contents}
+        for event in filter(lambda event: event.heading.tool, self.evicted):
+            recency, own = self._recency(event), _line_weights(event, interests, terms)
+            for line in map(event.line, sorted(own)):
+                bare = without_margin(line.text)
+                weights[bare] += recency * own[line.order]
+                latest[bare] = line
+        in_view = {without_margin(text) for e in self.kept for text in (*e.sent, *e.lines)}
         worth = {
-            latest[bare]: weight / (_size(bare) + 20) ** 0.5
+            bare: weight / (_size(bare) + 20) ** 0.5
             for bare, weight in weights.items()
             if weight >= _LEAST_LINE_WEIGHT and bare not in in_view
         }
-        return sorted(worth, key=worth.__getitem__, reverse=True)
+        return [latest[bare] for bare in _best_first(worth)]
 
-    def lasting(self, scored: Iterable[tuple[Line, float]], least: float) -> list[Line]:
+    def lasting(self, scored: Iterable[tuple[Line, float]], least: float = 0) -> list[Line]:
         """The findings or decisions that score at least so much. They fade only slowly."""
         worth = {
             line: score / (1 + (self.cut - line.heading.position) / _LASTING_HALF_AGE)
             for line, score in scored
             if score >= least
         }
-        return sorted(worth, key=worth.__getitem__, reverse=True)
+        return _best_first(worth)
 
     def _interests(self) -> dict[str, float]:
         """A weight up to 1 for each name that the agent uses, and each rare word of the moment."""
         uses: dict[str, float] = defaultdict(float)
         for event in (*self.evicted, *self.kept):
-            for name in {**event.names.get("said", {}), **event.names.get("sent", {})}:
+            for name in event.names_written:
                 uses[name] += 0 if name.isdigit() else self._recency(event)
-        own = (line.text for e in self.kept for line in e.lines if line.source != "returned")
-        words = words_in(" ".join([*lines_of(self.question), *own]))
+        written = (line for event in self.kept for line in event.written)
+        [words] = words_of([" ".join([*lines_of(self.question), *written])])
         results = (event.vocabulary & words for event in self.evicted if event.heading.tool)
         by_word = {w: _WORD_WEIGHT / n for w, n in Counter(chain.from_iterable(results)).items()}
         return by_word | {name: use / (1 + use) for name, use in uses.items()}
@@ -101,29 +107,41 @@ class Ranking:
         return 1 / (1 + max(self.cut - event.heading.position, 0) / _IN_PLAY_HALF_AGE)
 
 
+def _best_first(worth: Mapping[T, float]) -> list[T]:
+    return sorted(worth, key=worth.__getitem__, reverse=True)
+
+
 def _without_series(names: Collection[str]) -> Iterable[str]:
     """A result's names, less its numbers if it has too many for any one to stand out."""
-    others = [name for name in names if not name.isdigit()]
+    others = list(filterfalse(str.isdigit, names))
     return others if len(names) - len(others) > _MOST_NUMBERS else names
 
 
-def _line_weights(event: Event, interests: Mapping[str, float]) -> dict[Line, float]:
-    """The lines that were sent, those of a short result, and those with a term of interest."""
-    matches: dict[Line, float] = defaultdict(float)
-    for term in sorted(interests.keys() & event.lines_with.keys()):
-        for line in (lines := event.lines_with[term]):
-            matches[line] += interests[term] / len(lines)
-    weights = {line: _WEIGHTS["said"] * m / (1 + m) for line, m in matches.items()}
-    weights |= {line: _WEIGHTS["sent"] for line in event.lines if line.source == "sent"}
-    weights = {line: w for line, w in weights.items() if _size(line.text) >= _SHORTEST_LINE}
-    returned = [line for line in event.lines if line.source == "returned"]
-    if returned:  # The end of a result tends to hold its outcome.
-        outcome = max(returned[-3:], key=lambda line: event.unusual.get(line, 0))
-        weights[outcome] = weights.get(outcome, 0) + _WEIGHTS["sent"] * event.unusual.get(
-            outcome, 0
-        )
+def _line_weights(
+    call: Event, interests: Mapping[str, float], terms: frozenset[str]
+) -> dict[int, float]:
+    """The lines that were sent, those of a short result, and those with a term of interest.
+
+    Returns:
+        A weight for the `order` of each.
+    """
+    matches: dict[int, float] = defaultdict(float)
+    for term, indexes in sorted(call.lines_with(terms).items()):
+        for index in indexes:
+            matches[index] += interests[term] / len(indexes)
+    weights: dict[int, float] = defaultdict(float)
+    for order, text in enumerate(call.sent, -len(call.sent)):
+        if _size(text) >= _SHORTEST_LINE:
+            weights[order] = _SENT
+    for index, match in matches.items():
+        if _size(call.lines[index]) >= _SHORTEST_LINE:
+            weights[index] = _SAID * match / (1 + match)
+    if returned := range(len(call.lines)):  # The end of a result tends to hold its outcome.
+        outcome = max(returned[-3:], key=lambda index: call.unusual.get(index, 0))
+        weights[outcome] += _SENT * call.unusual.get(outcome, 0)
     if len(returned) <= _SHORT_RESULT:
-        weights |= {line: weights.get(line, 0) + 1 / len(returned) for line in returned}
+        for index in returned:
+            weights[index] += 1 / len(returned)
     return weights
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,7 +18,8 @@ _SENTENCE_END = re.compile(
 _PIECE = re.compile(rf"\S.{{0,{_LONGEST_LINE - 1}}}(?!\S)|\S{{1,{_LONGEST_LINE}}}")
 # What `grep -n`, `cat -n` and a diff put in front of a line.
 _MARGIN = re.compile(r"[\w./-]+[:-]\d+[:-]|\s*\d+[:\t→|-]|[+>-](?=\s)")
-_TOKEN = re.compile(r"(?:https?://)?[\w./@-]{3,}", re.ASCII)
+# The first choice passes quickly over a run of plain words, and captures nothing.
+_TOKEN = re.compile(r"[a-z ]* |((?:https?://)?[\w./@-]{3,})", re.ASCII)
 _ADDRESS = re.compile(r"\w[/@][\w.]|^[\w./-]*\w\w\.[a-z]{2,4}$|^\d[\d.-]+\d$|[A-Z\d]-[A-Z]*\d")
 _IDENTIFIER = re.compile(r"[^_]_|_[^_]|[a-z][A-Z]|\d\d\d|[A-Za-z]\d")
 _NAME_LENGTHS = range(3, 121)
@@ -34,10 +35,14 @@ def lines_of(text: str) -> list[str]:
     elif text.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):  # It may only look like JSON.
             text = "\n".join(_records(json.loads(text), ""))
-    lines: list[str] = []
-    for line in filter(None, map(str.rstrip, ends_of(text.splitlines(), _MOST_LINES_READ))):
-        lines += [line] if len(line) <= _LONGEST_LINE else sentences_of(line)
-    return lines
+    lines = list(filter(None, map(str.rstrip, ends_of(text.splitlines(), _MOST_LINES_READ))))
+    if len(text) <= _LONGEST_LINE:
+        return lines
+    return [
+        piece
+        for line in lines
+        for piece in ((line,) if len(line) <= _LONGEST_LINE else sentences_of(line))
+    ]
 
 
 def ends_of(items: Sequence[T], most: int) -> Sequence[T]:
@@ -46,9 +51,9 @@ def ends_of(items: Sequence[T], most: int) -> Sequence[T]:
     return items if len(items) <= most else [*items[: most - tail], *items[-tail:]]
 
 
-def sentences_of(line: str) -> list[str]:
-    """The sentences of a line. One that is too long is split, between words if it has any."""
-    return _PIECE.findall(_SENTENCE_END.sub(lambda end: f"{end[1]}\n", line))
+def sentences_of(text: str) -> list[str]:
+    """The sentences of a text. One that is too long is split, between words if it has any."""
+    return _PIECE.findall(_SENTENCE_END.sub(lambda end: f"{end[1]}\n", text))
 
 
 def as_text(value: Any) -> str:
@@ -71,18 +76,21 @@ def without_margin(line: str) -> str:
     return line[margin.end() if margin else 0 :].strip()
 
 
-def names_in(text: str) -> list[str]:
-    """What would have to be copied exactly: paths, URLs, identifiers, codes and long numbers."""
+def names_in(text: str) -> Collection[str]:
+    """What would have to be copied exactly: paths, URLs, identifiers, codes and long numbers.
+
+    Each is given once, in the order of the text.
+    """
     names: list[str] = []
-    for token in _TOKEN.findall(text.replace("\\n", " ")):
-        if token.isalpha() and token[1:].islower():  # Most are plain words.
+    for token in dict.fromkeys(_TOKEN.findall(text.replace("\\n", " "))):
+        if not token or (token.isalpha() and token[1:].islower()):
             continue
         token = token.rstrip("./@-").lstrip("@-").removeprefix("./")
-        if _ADDRESS.search(token):
+        if token.isdigit() or _ADDRESS.search(token):
             names.append(token)
         else:
             names += filter(_IDENTIFIER.search, token.split("."))
-    return [name for name in names if len(name) in _NAME_LENGTHS]
+    return {name: None for name in names if len(name) in _NAME_LENGTHS}
 
 
 def _records(value: Any, label: str) -> Iterator[str]:

@@ -7,68 +7,76 @@ header that every result has.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from heapq import nlargest
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from math import fsum, log
-from string import punctuation
+from string import ascii_uppercase, digits, punctuation
+from typing import TypeAlias
 
-# Scripts without spaces, from Thai to Chinese, are taken two letters at a time.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s!-/:-@\[-`{{-~{_UNSPACED}]+")
-_NO_PUNCTUATION = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+Words: TypeAlias = frozenset[str]
+
 _CODE = re.compile(r"\b[a-z]*+\d[a-z\d]*", re.ASCII)
-_FORM = str.maketrans(
-    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ123456789", "a" * 26 + "A" * 26 + "0" * 9
-)
-_FORM_PARTS = re.compile(r"AAA|[!-@\[-`{-~]")
+# Scripts without spaces, from Thai to Chinese, are taken two letters at a time.
+_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2})")
+# These are tables of bytes, since `str.translate` is slow on text that is not all ASCII.
+_NO_PUNCTUATION = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+_CAPITALS_AND_DIGITS = bytes.maketrans(f"{ascii_uppercase}{digits}".encode(), b"A" * 26 + b"0" * 10)
+_NOT_OF_A_FORM = bytes(set(range(256)).difference(f"{punctuation}0C\n".encode()))
 _CANDIDATES = 12  # For each result.
 _TYPICAL = 0.1  # The score of a line that is no more unusual than the rest of its result.
 _FEW_LINES = 4  # A result this short has no routine of its own.
 _SHORT_LINE = 3  # Added to a line's length in words, so that one rare word alone scores low.
 
 
-def words_in(line: str) -> frozenset[str]:
-    """A line's words. All numbers and codes are one word, as routine lines differ in those."""
-    line = _CODE.sub("0", line.lower())
-    if line.isascii():  # The same words, in a quarter of the time.
-        return frozenset(line.encode().translate(_NO_PUNCTUATION).decode().split())
-    return frozenset(_WORD.findall(line))
+def words_of(lines: Sequence[str]) -> list[Words]:
+    """Each line's words. All numbers and codes are one word, as routine lines differ in those."""
+    text = _CODE.sub("0", "\n".join(lines).lower())
+    text = text.encode(errors="replace").translate(_NO_PUNCTUATION).decode()
+    if not text.isascii():
+        text = " ".join(_UNSPACED.split(text))
+    return [frozenset(line.split()) for line in text.split("\n")] if lines else []
 
 
-def unusual_lines(lines: Sequence[str]) -> tuple[dict[int, float], frozenset[str]]:
-    """Score the lines of a result that are least like the rest.
+def unusual_lines(lines: Sequence[str], words: Sequence[Words]) -> dict[int, float]:
+    """A score of up to about 1 for the index of each line that is among the least like the rest.
 
-    Returns:
-        A score of up to about 1 for the index of each such line, and all of the result's words.
+    Args:
+        lines: The lines of one result.
+        words: What `words_of` gives for them.
     """
-    words = list(map(words_in, lines))
-    vocabulary = frozenset().union(*words)
     if len(lines) <= _FEW_LINES:
-        return dict.fromkeys(range(len(lines)), 2 * _TYPICAL), vocabulary
-    forms = [frozenset(_FORM_PARTS.findall(line.translate(_FORM))) for line in lines]
-    by_words, by_form = _rarities(words), _rarities(forms)
+        return dict.fromkeys(range(len(lines)), 2 * _TYPICAL)
+    by_words, by_form = _rarities(words), _rarities(_forms_of(lines))
     rarities = [0.75 * word + 0.25 * form for word, form in zip(by_words, by_form, strict=True)]
-    usual = sorted(rarities)[-max(_FEW_LINES, len(lines) // 4)]
-    best = nlargest(_CANDIDATES, range(len(lines)), key=rarities.__getitem__)
-    return {index: _TYPICAL + rarities[index] - usual for index in best}, vocabulary
+    rarest = sorted(range(len(lines)), key=rarities.__getitem__, reverse=True)
+    usual = rarities[rarest[max(_FEW_LINES, len(lines) // 4) - 1]]
+    return {index: _TYPICAL + rarities[index] - usual for index in rarest[:_CANDIDATES]}
 
 
-def novelty_among(texts: Sequence[frozenset[str]]) -> Callable[[str], float]:
+def novelty_among(texts: Sequence[Words]) -> Callable[[Words], float]:
     """A function that says how rare a line's words are among these texts' words, from 0 to 1."""
     counts = Counter(chain.from_iterable(texts))
     rarity = [1.0, *((1 - log(n, len(texts) + 1)) ** 2 for n in range(1, len(texts) + 1))]
 
-    def novelty(line: str) -> float:
-        words = words_in(line)
-        return fsum([rarity[counts.get(word, 0)] for word in words]) / (len(words) + _SHORT_LINE)
+    def novelty(words: Words) -> float:
+        return fsum([rarity[counts[word]] for word in words]) / (len(words) + _SHORT_LINE)
 
     return novelty
 
 
-def _rarities(lines: Sequence[frozenset[str]]) -> list[float]:
+def _forms_of(lines: Sequence[str]) -> list[frozenset[int]]:
+    """Each line's form: its punctuation, `0` if it has a digit, and `C` for a run of capitals."""
+    text = "\n".join(lines).encode(errors="ignore").translate(_CAPITALS_AND_DIGITS)
+    marks = text.replace(b"AAA", b"C").translate(None, delete=_NOT_OF_A_FORM)
+    return list(map(frozenset, marks.split(b"\n")))
+
+
+def _rarities(lines: Sequence[frozenset[Hashable]]) -> list[float]:
     """For each line, how rare its features are among the lines, from 0 to 1."""
     counts, most = Counter(chain.from_iterable(lines)), log(len(lines))
     rarity = {feature: 1 - log(n) / most for feature, n in counts.items()}
     # A set's order differs between processes, and only `fsum` gives one result in any order.
-    return [fsum(map(rarity.__getitem__, line)) / (len(line) + _SHORT_LINE) for line in lines]
+    by_line = {
+        line: fsum(map(rarity.__getitem__, line)) / (len(line) + _SHORT_LINE) for line in set(lines)
+    }
+    return [by_line[line] for line in lines]
