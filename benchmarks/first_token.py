@@ -4,10 +4,14 @@
 
 The chat model answers at once, so the times are what memory adds. The summariser sleeps, and then
 repeats every fact that it was shown. Each turn plants one. The chats run side by side.
+
+A full garbage collection of the imported libraries takes longer than any turn, and falls on
+whichever chat is running. So the objects that exist before the chats start are frozen.
 """
 
 import argparse
 import asyncio
+import gc
 import re
 import statistics
 import time
@@ -116,6 +120,7 @@ async def main():
     parser.add_argument("--pause", type=float, default=0.8, help="seconds between turns")
     parser.add_argument("--turns", type=int, default=45)
     options = parser.parse_args()
+    gc.freeze()
     rows = await asyncio.gather(*(play(*entry, options) for entry in enumerate(CONTESTANTS)))
     print("| | Median | p99 | Turns that waited | Requests that lack a fact | Summary calls |")
     print("|---|---|---|---|---|---|", *rows, sep="\n")

@@ -27,6 +27,7 @@ def test_the_public_names():
     wait_for_summaries"""
     assert langchain_tokenwindow.__all__ == names.split()
     assert all(getattr(langchain_tokenwindow, name) for name in names.split())
+    assert set(names.split()) <= set(dir(langchain_tokenwindow))
 
 
 def test_importing_loads_no_heavy_library():
@@ -42,6 +43,12 @@ def test_importing_loads_no_heavy_library():
         "tiktoken",
     }
     assert "langchain_tokenwindow" in loaded and not heavy & set(loaded)
+
+
+def test_a_plain_turn_does_not_load_the_summariser():
+    loaded = python(f"{A_TURN}import sys; print(*sys.modules)").stdout.split()
+    assert "langchain_tokenwindow" in loaded
+    assert "langchain_tokenwindow.strategies.summarize" not in loaded
 
 
 def test_a_turn_gives_no_warning():

@@ -1,5 +1,6 @@
 """Keep a LangChain conversation inside the context window, and know what it cost."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from langchain_tokenwindow.adapters.runnable import RunnableWithMemory
@@ -16,27 +17,27 @@ from langchain_tokenwindow.stores import (
 )
 from langchain_tokenwindow.strategies.base import Past, Quote, Recall, Strategy, Truncate
 from langchain_tokenwindow.strategies.digest import Digest
-from langchain_tokenwindow.strategies.relevance import Relevance
-from langchain_tokenwindow.strategies.summarize import (
-    Summarize,
-    await_summaries,
-    wait_for_summaries,
-)
 from langchain_tokenwindow.transcript.entries import Notes
-from langchain_tokenwindow.usage import (
-    CallUsage,
-    Price,
-    Timeline,
-    TokenUsageCallbackHandler,
-    Usage,
-    UsageReport,
-    timeline,
-)
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 if TYPE_CHECKING:
     from langchain_tokenwindow.adapters.history import WindowedChatHistory
+    from langchain_tokenwindow.strategies.relevance import Relevance
+    from langchain_tokenwindow.strategies.summarize import (
+        Summarize,
+        await_summaries,
+        wait_for_summaries,
+    )
+    from langchain_tokenwindow.usage import (
+        CallUsage,
+        Price,
+        Timeline,
+        TokenUsageCallbackHandler,
+        Usage,
+        UsageReport,
+        timeline,
+    )
 
 __all__ = [
     "CallUsage",
@@ -75,13 +76,30 @@ __all__ = [
     "wait_for_summaries",
 ]
 
+# A plain chat needs none of these, so each module loads when one of its names is first used.
+# That also lets the rest work on a langchain-core without the chat history's base class.
+_LOADED_LATE = {
+    "adapters.history": ["WindowedChatHistory"],
+    "strategies.relevance": ["Relevance"],
+    "strategies.summarize": ["Summarize", "await_summaries", "wait_for_summaries"],
+    "usage": [
+        "CallUsage",
+        "Price",
+        "Timeline",
+        "TokenUsageCallbackHandler",
+        "Usage",
+        "UsageReport",
+        "timeline",
+    ],
+}
 
-if not TYPE_CHECKING:
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:
-        # Loaded late, so that the rest works on a langchain-core without its base class.
-        if name != "WindowedChatHistory":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from langchain_tokenwindow.adapters.history import WindowedChatHistory
+        for module, names in _LOADED_LATE.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-        return WindowedChatHistory
+    def __dir__() -> list[str]:
+        return [*globals().keys() | __all__]
