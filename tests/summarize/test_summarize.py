@@ -124,6 +124,18 @@ def test_the_window_holds_when_the_summary_is_too_long():
     assert fit.parts["summary"] <= 200 and count(fit.messages) <= 1500
 
 
+@pytest.mark.parametrize(
+    ("second", "expected"), [("Facts: FACT-a", "Facts: FACT-a"), ("", "omitted")]
+)
+def test_a_summary_that_is_too_long_is_asked_for_once_more(second, expected):
+    wordy = f"{prose(200)} FACT-a {prose(200, 1)}"
+    writer = Scripted(reply=lambda messages: wordy if len(writer.requests) == 1 else second)
+    window, messages = summarising(writer, max_tokens=200), [*fact("a"), *chat(60), QUESTION]
+    fit, again = window.fit(messages), window.fit(messages)
+    assert expected in fit.summary and (again.summary, again.warnings) == (fit.summary, [])
+    assert len(writer.requests) == 2 and wordy in text_of(writer.requests[1])
+
+
 def test_an_edited_history_never_gets_a_stale_summary():
     window = summarising(RunnableLambda(repeat_facts))
     messages = [*chat(10), *fact("old"), *chat(60), QUESTION]
@@ -213,6 +225,14 @@ def test_a_giant_result_costs_no_more_than_its_head_and_tail():
     fit = summarising(writer).fit([QUESTION, *tool_round(1, log), *chat(60), QUESTION])
     assert fit.summary == "Facts: FACT-head FACT-tail"
     assert sum(map(count, writer.requests)) < 10_000
+
+
+def test_the_summariser_sees_all_of_a_message_that_fitted_the_budget():
+    text = "FACT-middle ".join(["all is well " * 12_000] * 2)
+    for seen in ([QUESTION, *tool_round(1, text)], [HumanMessage(text)]):
+        messages = [*seen, AIMessage("Read."), *chat(20, words=400), *fact("late"), QUESTION]
+        fit = summarising(RunnableLambda(repeat_facts), budget=80_000).fit(messages)
+        assert fit.summary == "Facts: FACT-middle"
 
 
 def test_a_window_can_be_pickled_and_copied():

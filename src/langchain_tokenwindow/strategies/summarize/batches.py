@@ -10,10 +10,9 @@ from langchain_tokenwindow.transcript.messages import plain_text
 from langchain_tokenwindow.transcript.quoting import Line, clip_text, speaker_tag
 from langchain_tokenwindow.transcript.segments import SEGMENT
 
-# The most tokens that are shown of one message. A longer one keeps its head and its tail. A tool
-# result is held to the window's budget within these bounds, as the chat model saw no more of it.
-_LONGEST_MESSAGE = 64_000
-_RESULT_BOUNDS = 4_000, 32_000
+# The summariser is shown as much of a message as the budget allows the chat model, and at least
+# this many tokens. A longer one keeps its head and its tail.
+_MESSAGE_TOKENS, _RESULT_TOKENS = 64_000, 4_000
 
 
 class Batch(NamedTuple):
@@ -63,8 +62,7 @@ def _shown(message: BaseMessage, past: Past) -> str:
     kind = kind_of(message)
     if kind == "s":
         return ""
-    least, most = _RESULT_BOUNDS
-    limit = min(max(past.budget, least), most) if kind == "r" else _LONGEST_MESSAGE
+    limit = max(past.budget, _RESULT_TOKENS if kind == "r" else _MESSAGE_TOKENS)
     return clip_text(plain_text(message), limit, past.count)
 
 

@@ -43,10 +43,22 @@ class Summariser:
     prompt: str
     max_tokens: int
 
-    def extend(
-        self, previous: str, lines: list[Line], config: RunnableConfig, limit: float | None
-    ) -> Steps[str]:
-        """One summary of the previous one and some more messages.
+    def extension(self, previous: str, lines: list[Line]) -> str:
+        """The request for one summary of the previous one and some more messages."""
+        record = (previous and quote_summary(previous)) + quote_messages(lines)
+        return f"{record}Write the new summary in at most {self._target} tokens."
+
+    def shortening(self, summary: str, tokens: int) -> str:
+        """The request for a shorter form of a summary that takes that many tokens."""
+        # A model cannot count tokens, so it is also given a share of the text that it sees.
+        return (
+            f"{quote_summary(summary)}This summary is too long. Rewrite it in at most "
+            f"{self._target} tokens, which is {100 * self._target // tokens}% of its length. "
+            "Say it more briefly, and if that is not enough, leave out what matters least."
+        )
+
+    def ask(self, request: str, config: RunnableConfig, limit: float | None) -> Steps[str]:
+        """The model's answer to a request.
 
         An async call is cancelled after `limit` seconds. A blocking one cannot be.
 
@@ -54,8 +66,6 @@ class Summariser:
             TypeError: If the model gives neither text nor a message.
             ValueError: If it gives no text.
         """
-        record = (previous and quote_summary(previous)) + quote_messages(lines)
-        request = f"{record}Write the new summary in at most {self.max_tokens * 3 // 4} tokens."
         messages = [SystemMessage(self.prompt), HumanMessage(request)]
         model = rebuild(self.model, _unstreamed)
         reply = yield from bridge.call(
@@ -68,6 +78,11 @@ class Summariser:
         if not text.strip():
             raise ValueError("the summariser returned nothing")
         return str(text).strip()
+
+    @property
+    def _target(self) -> int:
+        """Less than the allowance, since models overshoot."""
+        return self.max_tokens * 3 // 4
 
 
 def without_reply_settings(model: Step, max_tokens: int) -> Step:

@@ -12,12 +12,12 @@ from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.counting import read_overflow
 from langchain_tokenwindow.strategies.base import Past
-from langchain_tokenwindow.strategies.summarize.batches import Batch, next_batch
+from langchain_tokenwindow.strategies.summarize.batches import next_batch
 from langchain_tokenwindow.strategies.summarize.jobs import CALLS_A_TURN, Job, jobs
 from langchain_tokenwindow.strategies.summarize.lease import Lease
 from langchain_tokenwindow.strategies.summarize.summaries import Summaries, Summary
 from langchain_tokenwindow.strategies.summarize.summariser import Summariser, background_config
-from langchain_tokenwindow.transcript.quoting import clip_text
+from langchain_tokenwindow.transcript.quoting import clip_text, quote_summary
 
 logger = logging.getLogger(__name__)
 
@@ -100,13 +100,16 @@ class Writer:
             room = max(capacity - past.count(previous), _SMALLEST_BATCH)
             batch = next_batch(past, position, offset, room)
             try:
-                text = (yield from self._ask(previous, batch)) if batch.lines else text
+                if batch.lines:
+                    text = yield from self._ask(self.summariser.extension(previous, batch.lines))
             except Exception as error:
                 if read_overflow(error) is None or room <= _SMALLEST_BATCH:
                     raise
                 capacity = min(capacity, past.count(previous) + batch.tokens) // 2
                 continue
             position, offset = batch.position, batch.offset
+            if position == len(past.evicted):
+                text = yield from self._shortened(text, capacity)
             logger.info("Summarised %d of %d evicted messages.", position, len(past.evicted))
             yield from self._save(position, offset, text)
 
@@ -118,16 +121,29 @@ class Writer:
         can_save = self.lease is None or self.lease.held
         return can_save and (is_first or not jobs().are_busy(self.job.caller))
 
-    def _ask(self, previous: str, batch: Batch) -> Steps[str]:
+    def _shortened(self, text: str, capacity: int) -> Steps[str]:
+        """Have a summary that is over its allowance rewritten, or the window would cut its middle.
+
+        It is asked for once. If that fails, the long summary is still better than none.
+        """
+        count = self.past.count
+        if not self.summariser.max_tokens <= (tokens := count(quote_summary(text))) <= capacity:
+            return text
+        try:
+            shorter = yield from self._ask(self.summariser.shortening(text, tokens))
+        except Exception as error:
+            logger.warning("A summary that is too long could not be shortened: %r", error)
+            return text
+        return min(text, shorter, key=count)
+
+    def _ask(self, request: str) -> Steps[str]:
         """Call the summariser, and keep the lease alive meanwhile."""
         job, lease = self.job, self.lease
         awaited = job.awaited and job.calls < CALLS_A_TURN
         config = self.config if awaited else background_config(self.config)
         limit = self.timeout and self.timeout + self._grace
         give_up = time.monotonic() + (limit or math.inf)
-        reply = yield from bridge.start(
-            self.summariser.extend(previous, batch.lines, config, limit)
-        )
+        reply = yield from bridge.start(self.summariser.ask(request, config, limit))
         while True:
             left = give_up - time.monotonic()
             with suppress(TimeoutError):
