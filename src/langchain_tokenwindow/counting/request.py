@@ -145,7 +145,7 @@ class RequestCounter(ABC):
             # Pydantic's attribute hook makes `message.content` twice as slow as this.
             fields = message.__dict__
             if group:
-                if kind is ToolMessage or isinstance(message, ToolMessage):
+                if ToolMessage in kind.__mro__:
                     group.append(message)
                     continue
                 counts += self._cached_round(group, names, earlier)

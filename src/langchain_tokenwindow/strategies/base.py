@@ -11,9 +11,10 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.stores import Store
 from langchain_tokenwindow.transcript.entries import Memo, Notes, Transcript
-from langchain_tokenwindow.transcript.quoting import day_tag, escape, source_tag, speaker_tag
+from langchain_tokenwindow.transcript.quoting import Line, day_tag, escape, source_tag, speaker_tag
 
 When: TypeAlias = Literal["evicted", "tool work", "owned", "always"]
 
@@ -113,10 +114,14 @@ class Past:
 
     def quote_tokens(self, message: BaseMessage, text: str = "") -> int:
         """The tokens that quoting a message takes, given the text to quote of it."""
-        markup = max(self.count(speaker_tag(message)) + 1, QUOTE_TOKENS)
-        return markup + (self.count(escape(text)) if text else 0)
+        return self.line_tokens(Line(speaker_tag(message), text))
 
-    @property
+    def line_tokens(self, line: Line) -> int:
+        """`quote_tokens`, for a message whose speaker has been read already."""
+        markup = max(self.count(line.speaker) + 1, QUOTE_TOKENS)
+        return markup + (self.count(escape(line.text)) if line.text else 0)
+
+    @cached_property
     def day_tokens(self) -> int:
         """The tokens of a date line. Each day that is quoted takes one, and so does today."""
         return self.count(day_tag(date(2000, 12, 27)))
@@ -193,6 +198,16 @@ class Recall:
             object.__setattr__(self, name, quotes := tuple(getattr(self, name)))
             if not all(isinstance(quote, Quote) for quote in quotes):
                 raise TypeError(f"A Recall's {name} are Quote objects, as in Quote(position).")
+
+
+class FrozenRecall(Recall):
+    """An answer that a built-in strategy keeps, and gives again only for the same `Past`.
+
+    Attributes:
+        admitted: What the window let in of it, which need then be worked out only once.
+    """
+
+    admitted: Any = None
 
 
 class Strategy(ABC):

@@ -5,16 +5,17 @@ import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import chain
+from operator import itemgetter
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, ToolMessage
 from langchain_core.messages.tool import tool_call
 
-from langchain_tokenwindow.transcript.messages import whole
+from langchain_tokenwindow.transcript.messages import is_reply, is_result, whole
 from langchain_tokenwindow.transcript.rules import ProviderRules, family, is_own
 from langchain_tokenwindow.transcript.turns import (
     Block,
-    blocks_of,
     inline_results,
     last_question,
     or_original,
@@ -42,6 +43,7 @@ _VALID_IDS = {
     "bedrock": re.compile(r"[A-Za-z0-9_-]{1,64}"),
     "mistral": re.compile(r".+"),  # Its client converts any id but an empty one.
 }
+_id = itemgetter("id")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 # These clients may leave out a call whose arguments are not JSON, or their provider refuses it.
 _NEED_JSON_ARGUMENTS = ("anthropic", "google", "bedrock", "mistral", "ollama")
@@ -51,13 +53,15 @@ _READ_TOOL_USE = ("anthropic", "bedrock", "other")
 
 def call_ids(reply: AIMessage) -> list[str]:
     """Return the ids of the calls that a reply makes, in order, wherever the reply holds them."""
-    listed = [call["id"] for call in reply.tool_calls]
-    if reply.invalid_tool_calls:
-        listed += [call["id"] for call in reply.invalid_tool_calls]
-    if not isinstance(reply.content, str):
-        inline = (block.get(CALL_BLOCKS[block["type"]]) for block in blocks_of(reply, *CALL_BLOCKS))
-        listed += [call_id for call_id in dict.fromkeys(inline) if call_id not in listed]
-    return [call_id for call_id in listed if call_id is not None]
+    fields = reply.__dict__
+    ids = list(map(_id, fields["tool_calls"] + fields["invalid_tool_calls"]))
+    if not isinstance(fields["content"], str):
+        listed = set(ids)
+        for block in map(unwrap, fields["content"]):
+            if (key := CALL_BLOCKS.get(str(block.get("type")))) and block.get(key) not in listed:
+                listed.add(block.get(key))
+                ids.append(block.get(key))
+    return [call_id for call_id in ids if call_id is not None] if None in ids else ids
 
 
 def with_whole_calls(reply: AIMessage, client: str) -> AIMessage:
@@ -114,6 +118,9 @@ def with_valid_ids(messages: list[BaseMessage], rules: ProviderRules) -> list[Ba
 
 def with_unique_ids(messages: list[BaseMessage]) -> list[BaseMessage]:
     """Rename each call whose id an earlier call has. Some models number every reply's from 0."""
+    ids = list(chain.from_iterable(map(call_ids, filter(is_reply, messages))))
+    if len(ids) == len(set(ids)):
+        return messages
     return _rename(messages, lambda reply, call_id: False, across_replies=True)
 
 
@@ -125,11 +132,11 @@ def with_results(messages: list[BaseMessage], *, open_ended: bool) -> list[BaseM
     groups: list[list[BaseMessage]] = []  # Each is a message, and the results of its calls.
     waiting: dict[str, list[BaseMessage]] = {}
     for message in messages:
-        if isinstance(message, ToolMessage):
+        if is_result(message):
             if (group := waiting.pop(message.tool_call_id, None)) is not None:
                 group.append(message)
             continue
-        if isinstance(message, AIMessage):
+        if is_reply(message):
             group = [message]
             for call_id in call_ids(message):
                 if call_id in waiting:
@@ -252,7 +259,7 @@ def _rename(
     # For each renamed id, what its next results must carry, in order.
     pending: dict[str, deque[str]] = {}
     for position, message in enumerate(messages):
-        if isinstance(message, AIMessage):
+        if is_reply(message):
             if not across_replies:
                 taken.clear()
             old_ids = call_ids(message)

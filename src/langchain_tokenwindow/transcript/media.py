@@ -5,13 +5,12 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.transcript.messages import role
-from langchain_tokenwindow.transcript.turns import last_question, unwrap, with_blocks
+from langchain_tokenwindow.transcript.messages import file_name, role
+from langchain_tokenwindow.transcript.turns import last_question, only_words, unwrap, with_blocks
 
 _KINDS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -61,11 +60,8 @@ def count_pictures(message: BaseMessage) -> int:
 
 def media_note(block: dict[str, Any]) -> dict[str, Any]:
     """Return the text block that is sent in place of a media block, with the same cache mark."""
-    places = (block, *(value for value in block.values() if isinstance(value, dict)))
-    names = (place.get(key) for place in places for key in ("filename", "name", "title"))
-    name = next((name for name in names if isinstance(name, str)), "")
     # A file's name is the user's text, so it must not be able to close the note or start a line.
-    name = re.sub(r"[^\w.,()-]+", " ", name[:80]).strip()
+    name = re.sub(r"[^\w.,()-]+", " ", file_name(block)[:80]).strip()
     label = f"{media_kind(block) or 'file'} {name}".strip()
     marks = {key: block[key] for key in ("cache_control",) if key in block}
     return {"type": "text", "text": f"[{label}]", **marks}
@@ -104,8 +100,7 @@ def limit_media(
     Returns:
         The same list if it is within the limits, or else a new one with notes in place of media.
     """
-    only_text = list not in map(type, map(itemgetter("content"), map(vars, messages)))
-    if only_text or (max_pictures is None and max_bytes is None):
+    if (max_pictures is None and max_bytes is None) or only_words(messages):
         return messages
     items = [
         _Item(position, number, block)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from langchain_core.messages import (
     AIMessage,
@@ -10,6 +10,7 @@ from langchain_core.messages import (
     BaseMessageChunk,
     ChatMessage,
     HumanMessage,
+    ToolMessage,
     convert_to_messages,
     message_chunk_to_message,
 )
@@ -135,11 +136,21 @@ def role(message: BaseMessage) -> str:
     )
 
 
+def is_reply(message: BaseMessage) -> TypeGuard[AIMessage]:
+    """`isinstance(message, AIMessage)`, which pydantic makes several times slower when false."""
+    return AIMessage in type(message).__mro__
+
+
+def is_result(message: BaseMessage) -> TypeGuard[ToolMessage]:
+    """`isinstance(message, ToolMessage)`, for the same reason as `is_reply`."""
+    return ToolMessage in type(message).__mro__
+
+
 def plain_text(message: BaseMessage) -> str:
     """What a message says: its text, its tool calls written out, and a short note for media."""
     content = message.content
     text = content if isinstance(content, str) else "".join(map(_block_text, content))
-    if message.type == "human" or not isinstance(message, AIMessage) or not message.tool_calls:
+    if not is_reply(message) or not message.tool_calls:
         return text
     calls = (
         f"[called {call['name']} {json.dumps(call['args'], ensure_ascii=False, default=str)}]"
@@ -166,11 +177,12 @@ def _block_text(block: str | dict[str, Any]) -> str:
         parts = inner if isinstance(inner, list) else [inner]
         texts = [block.get("title"), *(_block_text(p) for p in parts if isinstance(p, str | dict))]
         return "".join(f"{text}\n" for text in texts if text)
-    return next((f"[{media}{_file_name(block)}]" for media in _MEDIA if media in kind), "")
+    media = next((media for media in _MEDIA if media in kind), None)
+    return f"[{' '.join(filter(None, (media, file_name(block))))}]" if media else ""
 
 
-def _file_name(block: dict[str, Any]) -> str:
-    """A space and the file's name, in whichever provider's spelling, or nothing."""
+def file_name(block: dict[str, Any]) -> str:
+    """The name of a media block's file, in whichever provider's spelling, or nothing."""
     holders = [block, *(inner for inner in block.values() if isinstance(inner, dict))]
     names = (holder.get(key) for holder in holders for key in ("filename", "title", "name"))
-    return next((f" {name}" for name in names if name and isinstance(name, str)), "")
+    return next((name for name in names if name and isinstance(name, str)), "")

@@ -11,12 +11,14 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from langchain_tokenwindow.transcript import calls, foreign, thinking
 from langchain_tokenwindow.transcript.media import without_media
+from langchain_tokenwindow.transcript.messages import is_reply
 from langchain_tokenwindow.transcript.roles import with_valid_roles
 from langchain_tokenwindow.transcript.rules import ProviderRules, family
 from langchain_tokenwindow.transcript.thinking import is_signature_error
 from langchain_tokenwindow.transcript.turns import (
     Block,
     last_question,
+    only_words,
     or_original,
     unwrap,
     with_blocks,
@@ -28,6 +30,7 @@ NO_RESULT = calls.NO_RESULT
 NO_TEXT = "[Empty message.]"
 
 _TAKE_FUNCTION_CALLS = ("openai", "google", "other")
+_SEND_ANY_MEDIA = ("openai", "google", "other")
 _REFUSE_EMPTY_MESSAGES = ("anthropic", "google", "bedrock", "mistral")
 # Gemini takes repeated ids, but its client would give every such call the first one's result.
 _NEED_UNIQUE_IDS = ("anthropic", "google", "bedrock", "mistral", "openai-responses")
@@ -58,7 +61,7 @@ def repair_messages(
             repaired.append(message)
             continue
         message = foreign.with_standard_class(message, rules.client)
-        if isinstance(message, AIMessage):
+        if is_reply(message):
             repaired += _repair_reply(message, rules)
         else:
             repaired += _repair_input(message, rules)
@@ -94,9 +97,11 @@ def finish(
         `prefix` on the reply's receipt. That is None if the model does not check it, and has
         refused none of this conversation's thinking.
     """
-    request = _without_unsendable_media(messages, rules.client)
-    if rules.client == "anthropic":
-        request = _without_emptied(calls.without_unpaired_server_calls(request), request)
+    request = messages
+    if rules.client not in _SEND_ANY_MEDIA and not only_words(messages):
+        request = _without_unsendable_media(messages, rules.client)
+        if rules.client == "anthropic":
+            request = _without_emptied(calls.without_unpaired_server_calls(request), request)
     if rules.client in _NEED_UNIQUE_IDS:
         request = calls.with_unique_ids(request)
     if drop_thinking:
@@ -114,15 +119,15 @@ def finish(
 
 def _is_plain_text(message: BaseMessage) -> bool:
     """Whether a message is just words, which every provider takes. Most messages are."""
-    content = message.content
-    if not isinstance(content, str) or not content or content.isspace():
+    fields = message.__dict__
+    if not isinstance(content := fields["content"], str) or not content or content.isspace():
         return False
     if type(message) is HumanMessage:
         return True
     return (
         type(message) is AIMessage
-        and not (message.tool_calls or message.invalid_tool_calls)
-        and message.additional_kwargs.keys().isdisjoint(("reasoning_content", "function_call"))
+        and not (fields["tool_calls"] or fields["invalid_tool_calls"])
+        and fields["additional_kwargs"].keys().isdisjoint(("reasoning_content", "function_call"))
     )
 
 
@@ -174,8 +179,8 @@ def _lost_its_item(block: Block, following: Block) -> bool:
 
 
 def _repair_input(message: BaseMessage, rules: ProviderRules) -> list[BaseMessage]:
-    is_question = isinstance(message, HumanMessage)
-    if is_question and rules.client in _REFUSE_EMPTY_MESSAGES and _is_blank(message):
+    refuses_empty = rules.client in _REFUSE_EMPTY_MESSAGES
+    if refuses_empty and _is_blank(message) and isinstance(message, HumanMessage):
         return [message.model_copy(update={"content": NO_TEXT})]
     return foreign.convert_input(message, rules.client)
 
@@ -206,8 +211,6 @@ def _without_emptied(after: list[BaseMessage], before: list[BaseMessage]) -> lis
 
 def _without_unsendable_media(messages: list[BaseMessage], client: str) -> list[BaseMessage]:
     """Replace earlier turns' media only. The user must hear if this turn's cannot be sent."""
-    if client in ("openai", "google", "other"):
-        return messages
     question = last_question(messages) or 0
     earlier = [
         message

@@ -4,11 +4,12 @@ from itertools import groupby
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.messages import is_reply, role
 from langchain_tokenwindow.transcript.rules import ProviderRules
 from langchain_tokenwindow.transcript.turns import (
     Block,
     inline_results,
+    leading_system,
     or_original,
 )
 
@@ -44,6 +45,8 @@ def _system_in_place(messages: list[BaseMessage], *, takes_system: bool) -> list
     Moving it to the front would change the prefix with every new one. With `takes_system`, one
     that follows the user's side and precedes a reply keeps its role.
     """
+    if "system" not in map(role, messages[leading_system(messages) :]):
+        return messages
     runs = [(kind, list(run)) for kind, run in groupby(messages, key=role)]
     kinds = [kind for kind, _ in runs]
     if kinds.count("system") == 1:
@@ -67,7 +70,7 @@ def _with_missing_turns(messages: list[BaseMessage], *, strict: bool) -> list[Ba
     previous = None
     for message in messages:
         current = "tool" if inline_results(message) else role(message)
-        has_calls = isinstance(message, AIMessage) and bool(message.tool_calls)
+        has_calls = is_reply(message) and bool(message.tool_calls)
         if current == "assistant" and previous is None:
             complete.append(HumanMessage(NO_QUESTION))
         elif current == "assistant" == previous and (strict or has_calls):

@@ -1,7 +1,7 @@
 """The shape of a conversation: where its turns begin, and what its messages hold."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -10,6 +10,30 @@ from langchain_tokenwindow.transcript.messages import role
 
 Block = str | dict[str, Any]
 """One item of a message's content, when the content is a list."""
+
+
+_WORDS = (
+    "text",
+    "thinking",
+    "tool_use",
+    "reasoning",
+    "function_call",
+    "tool_call",
+    "reasoning_content",
+)
+
+
+def only_words(messages: Iterable[BaseMessage]) -> bool:
+    """Return True if messages surely hold nothing but text, thinking and calls to the user's tools.
+
+    Most do, and this is far quicker than a search for media or for a provider's own blocks.
+    """
+    for message in messages:
+        if type(content := message.__dict__["content"]) is not str:
+            for block in content:
+                if isinstance(block, dict) and block.get("type") not in _WORDS:
+                    return False
+    return True
 
 
 def opens_turn(message: BaseMessage) -> bool:

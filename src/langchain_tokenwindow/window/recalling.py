@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from langchain_core.messages import BaseMessage
 
@@ -11,6 +11,7 @@ from langchain_tokenwindow.bridge import Steps, in_thread
 from langchain_tokenwindow.strategies.base import (
     QUOTE_TOKENS,
     BuiltinStrategy,
+    FrozenRecall,
     Past,
     Quote,
     Recall,
@@ -28,13 +29,15 @@ from langchain_tokenwindow.transcript.quoting import (
     speaker_tag,
 )
 
+Q = TypeVar("Q", tuple[Quote, Line], "Quoted")
+
 
 class Quoted(NamedTuple):
     """A quote that has been let in."""
 
     quote: Quote
-    message: BaseMessage
     line: Line
+    message: BaseMessage
 
 
 @dataclass
@@ -43,13 +46,22 @@ class Recalled:
 
     summary: str = ""
     tool_work: str = ""
-    requests: list[Quoted] = field(default_factory=list)
+    requests: list[tuple[Quote, Line]] = field(default_factory=list)
     quotes: list[Quoted] = field(default_factory=list)
     """Those from other conversations first, and each conversation's in order."""
     warnings: list[str] = field(default_factory=list)
     today: date | None = None
     tokens: int = 0
     """About how much of the allowances was spent."""
+
+    def add(self, other: "Recalled") -> None:
+        """Take in what one more strategy gave."""
+        self.summary = "\n\n".join(filter(None, (self.summary, other.summary)))
+        self.tool_work = "\n\n".join(filter(None, (self.tool_work, other.tool_work)))
+        self.requests = _in_order(self.requests, other.requests)
+        self.quotes = _in_order(self.quotes, other.quotes)
+        self.warnings += other.warnings
+        self.tokens += other.tokens
 
 
 class Memos:
@@ -79,19 +91,24 @@ def consult(pasts: Iterable[tuple[Strategy, Past]], *, shared: bool) -> Steps[Re
     """Run each strategy on its `Past`. `shared` says that the messages are cached objects."""
     recalled = Recalled()
     for strategy, past in pasts:
-        if (
+        is_ours = (
             isinstance(strategy, BuiltinStrategy)
             and type(strategy).recall is BuiltinStrategy.recall
-        ):
-            recall = yield from strategy.steps(past)
+        )
+        if is_ours:
+            recall = yield from cast(BuiltinStrategy, strategy).steps(past)
         else:
             recall = yield from in_thread(strategy.recall, _with_copies(past) if shared else past)
         if not isinstance(recall, Recall):
             owner, given = type(strategy).__name__, type(recall).__name__
             raise TypeError(f"{owner}.recall must return a Recall, not {given}.")
-        _Admission(past, recalled).admit(recall)
-    recalled.requests.sort(key=_order)
-    recalled.quotes.sort(key=_order)
+        taken = {_place(q[0]) for q in recalled.requests} | {_place(q[0]) for q in recalled.quotes}
+        if is_ours and isinstance(recall, FrozenRecall) and not taken:
+            recall.admitted = recall.admitted or _Admission(past, taken).admit(recall)
+            recalled.add(recall.admitted)
+        else:
+            recalled.add(_Admission(past, taken).admit(recall))
+        recalled.today = past.day(past.now)
     return recalled
 
 
@@ -101,55 +118,57 @@ def markup_tokens(past: Past) -> int:
 
 
 class _Admission:
-    """Adds as much of one strategy's answer as its allowance pays for."""
+    """Lets in as much of one strategy's answer as its allowance pays for.
 
-    def __init__(self, past: Past, recalled: Recalled) -> None:
-        self._past, self._recalled = past, recalled
-        self._left = past.allowance + markup_tokens(past)
+    Args:
+        past: What the strategy was given.
+        taken: The places of the messages that are quoted already.
+    """
 
-    def admit(self, recall: Recall) -> None:
-        recalled, before = self._recalled, self._left
-        if recall.warning:
-            recalled.warnings.append(recall.warning)
-        if summary := self._text(recall.summary, quote_summary("")):
-            recalled.summary = "\n\n".join(filter(None, (recalled.summary, summary)))
-        recalled.requests += self._quotes(recall.requests)
-        if notes := self._text(recall.tool_work, quote_tool_work("")):
-            recalled.tool_work = "\n\n".join(filter(None, (recalled.tool_work, notes)))
-        recalled.quotes += self._quotes(recall.quotes)
-        recalled.today = self._past.day(self._past.now)
-        recalled.tokens += before - self._left
+    def __init__(self, past: Past, taken: set[Hashable]) -> None:
+        self._past, self._taken, self._markup = past, taken, markup_tokens(past)
+        self._left = past.allowance + self._markup
+
+    def admit(self, recall: Recall) -> Recalled:
+        """The parts are paid for in the order in which they stand here."""
+        before = self._left
+        return Recalled(
+            summary=self._text(recall.summary, quote_summary("")),
+            requests=sorted((quoted[:2] for quoted in self._quotes(recall.requests)), key=_order),
+            tool_work=self._text(recall.tool_work, quote_tool_work("")),
+            quotes=sorted(self._quotes(recall.quotes), key=_order),
+            warnings=[recall.warning] if recall.warning else [],
+            tokens=before - self._left,
+        )
 
     def _text(self, text: str | None, tags: str) -> str:
         def count(part: str) -> int:
             return self._past.count(escape(part)) + self._past.count(tags) + 1
 
         short = clip_text(text, self._left, count) if text else ""
-        if not short or count(short) > self._left:
+        if not short or (tokens := count(short)) > self._left:
             return ""
-        self._left -= count(short)
+        self._left -= tokens
         return short
 
     def _quotes(self, quotes: Sequence[Quote]) -> list[Quoted]:
-        past, recalled = self._past, self._recalled
-        taken = {_place(quoted.quote) for quoted in (*recalled.requests, *recalled.quotes)}
-        left = self._left - markup_tokens(past)
+        past, left, size = self._past, self._left - self._markup, len(self._past.evicted)
         admitted: list[Quoted] = []
         headings: set[Hashable] = set()  # The date and source lines that are paid for.
         for quote in quotes:
-            if quote.source is None and not 0 <= quote.position < len(past.evicted):
-                size = len(past.evicted)
+            if quote.source is None and not 0 <= quote.position < size:
                 raise IndexError(f"Quote position {quote.position} is not among {size} evicted.")
             if left <= QUOTE_TOKENS:
                 break
-            if _place(quote) in taken or (quoted := self._read(quote)) is None:
+            if (place := _place(quote)) in self._taken or (quoted := self._read(quote)) is None:
                 continue
             needed = past.headings(quoted.line.source, quoted.line.day)
-            tokens = past.quote_tokens(quoted.message, quoted.line.text)
-            tokens += sum(size for heading, size in needed.items() if heading not in headings)
+            tokens = past.line_tokens(quoted.line) + sum(
+                map(needed.__getitem__, needed.keys() - headings)
+            )
             if tokens <= left:
                 admitted.append(quoted)
-                taken.add(_place(quote))
+                self._taken.add(place)
                 headings.update(needed)
                 left -= tokens
         self._left = left if admitted else self._left
@@ -163,15 +182,20 @@ class _Admission:
         text = plain_text(message) if quote.passage is None else quote.passage
         day = past.day(past.time(quote.position) if own else quote.time)
         line = Line(speaker_tag(message), text, day, quote.source)
-        return Quoted(quote, message, line) if text else None
+        return Quoted(quote, line, message) if text else None
 
 
 def _place(quote: Quote) -> Hashable:
     return quote.source, quote.position, quote.time
 
 
-def _order(quoted: Quoted) -> tuple[bool, date, str, int]:
-    quote, day = quoted.quote, quoted.line.day
+def _in_order(first: list[Q], second: list[Q]) -> list[Q]:
+    """Two lists that are each in order, as one."""
+    return sorted(first + second, key=_order) if first and second else first + second
+
+
+def _order(quoted: Q) -> tuple[bool, date, str, int]:
+    quote, day = quoted[0], quoted[1].day
     elsewhere = quote.source is not None
     return not elsewhere, day if day and elsewhere else date.min, quote.source or "", quote.position
 

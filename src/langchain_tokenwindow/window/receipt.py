@@ -7,12 +7,12 @@ conversation. It may come back from a client, so nothing on it can lift a limit.
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self, TypeGuard, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow.transcript.entries import Transcript
-from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
+from langchain_tokenwindow.transcript.messages import RECEIPT, is_reply, receipt_of
 
 M = TypeVar("M", bound=BaseMessage)
 
@@ -69,7 +69,7 @@ def last_reply(transcript: Transcript, model_id: str) -> LastReply | None:
     stop = len(transcript)
     for length in _LOOK_BACK:
         start = max(stop - length, 0)
-        replies = [(i, m) for i, m in enumerate(transcript[start:stop], start) if _is_reply(m)]
+        replies = [(i, m) for i, m in enumerate(transcript[start:stop], start) if is_reply(m)]
         for position, reply in reversed(replies):
             if (receipt := receipt_of(reply)).get("model") == model_id:
                 return LastReply(position, reply, receipt)
@@ -77,10 +77,6 @@ def last_reply(transcript: Transcript, model_id: str) -> LastReply | None:
             break  # This conversation does not keep its receipts.
         stop = start
     return None
-
-
-def _is_reply(message: BaseMessage) -> TypeGuard[AIMessage]:
-    return AIMessage in type(message).__mro__  # Far quicker than pydantic's `isinstance`.
 
 
 def with_receipt(reply: M, receipt: Mapping[str, Any]) -> M:

@@ -135,7 +135,7 @@ class _Placement:
             self._put("digest", notes, user if result is None else result)
         self._put("", notice, after_cut)
         if recalled.requests:
-            self._put("digest", quote_messages(q.line for q in recalled.requests), user)
+            self._put("digest", quote_messages(line for _, line in recalled.requests), user)
         if recalled.summary:
             label = _MAY_BE_FROM_TOOLS if after_cut == user and self._used_tools() else ""
             self._put("summary", label + quote_summary(recalled.summary), after_cut)
@@ -143,7 +143,7 @@ class _Placement:
     def _put(self, part: str, text: str, index: int | None) -> None:
         if not text:
             return
-        view = self._view
+        view, carried = self._view, ""
         if index is None:  # With no message to carry it, it gets a turn of its own.
             view.messages[view.turn_start : view.turn_start] = (
                 HumanMessage(text),
@@ -151,9 +151,13 @@ class _Placement:
             )
             index, view.turn_start = view.turn_start, view.turn_start + 2
         else:
-            view.messages[index] = _prefixed(view.messages[index], text)
+            carrier = view.messages[index]
+            carried = carrier.content if isinstance(carrier.content, str) else ""
+            view.messages[index] = _prefixed(carrier, text)
         if part:
-            view.added[part, index >= view.turn_start] += self._count(text)
+            # The joined text is counted in any case, and its count is cached.
+            tokens = self._count(text + carried) - self._count(carried)
+            view.added[part, index >= view.turn_start] += tokens
 
 
 def _takes_text(message: BaseMessage) -> bool:

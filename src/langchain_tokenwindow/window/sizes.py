@@ -19,6 +19,7 @@ from langchain_tokenwindow.transcript.entries import Transcript, kind_of
 from langchain_tokenwindow.transcript.media import count_pictures, without_media
 from langchain_tokenwindow.transcript.repair import repair_messages
 from langchain_tokenwindow.transcript.segments import SEGMENT
+from langchain_tokenwindow.transcript.turns import only_words
 from langchain_tokenwindow.window.clipping import clip_round
 
 # Over the letters of `Transcript.kinds`. Calls in consecutive messages share their results.
@@ -33,17 +34,20 @@ class _Units(NamedTuple):
     pictures: list[int]
     """The tokens of the pictures in each unit's tool results, which `text` leaves out."""
     irregular: list[bool]
-    """Whether a unit needs repair, or its size is a guess."""
+    """Whether a unit needs repair."""
+    doubts: list[int | None]
+    """The doubt of each unit whose size is a `Guess`."""
 
 
 class Run(NamedTuple):
-    """The units that start in one segment. Each list has an entry for the end too."""
+    """The units that start in one segment. Starts and offsets have an entry for the end too."""
 
     starts: list[int]
     text: list[int]
     """The tokens before each unit, leaving out the pictures in tool results."""
     pictures: list[int]
     """The tokens of those pictures before each unit."""
+    doubts: list[int | None]
 
 
 class Clip(NamedTuple):
@@ -80,6 +84,7 @@ class Sizes:
         self._runs: list[Run] = []
         self._irregular: dict[int, int] = {}  # From where such a unit starts to where it stops.
         self._oversized: set[int] = set()
+        self._turns: dict[int, tuple[list[int], list[int]]] = {}  # By where their run starts.
 
     def runs(self) -> Iterator[Run]:
         """The runs, newest first."""
@@ -145,9 +150,10 @@ class Sizes:
         letters, base = self.transcript.kinds(index), index * SEGMENT
         if len(run.starts) - 1 == letters.count("u", place, run.starts[-1] - base):
             return run.starts, run.text
-        inner = map(letters.__getitem__, map(base.__rsub__, run.starts[1:-1]))
-        opens = [True, *map("u".__eq__, inner), True]
-        return list(compress(run.starts, opens)), list(compress(run.text, opens))
+        if (first := run.starts[0]) not in self._turns:
+            opens = [True, *[letters[start - base] == "u" for start in run.starts[1:-1]], True]
+            self._turns[first] = list(compress(run.starts, opens)), list(compress(run.text, opens))
+        return self._turns[first]
 
     def view(self, start: int, messages: list[BaseMessage]) -> tuple[list[BaseMessage], int]:
         """Make the messages from `start` on ready to send. Also gives how many were clipped."""
@@ -176,6 +182,8 @@ class Sizes:
         for run in self._runs:
             index = bisect_left(run.starts, start)
             tokens += run.text[-1] - run.text[index] + run.pictures[-1] - run.pictures[index]
+            if doubts := [each for each in run.doubts[index:] if each is not None]:
+                tokens += Guess(0, sum(doubts))
             first = run.starts[index]
             if index:
                 break
@@ -212,7 +220,7 @@ class Sizes:
             return None
         length, known = segment.recall(name)
         if known is None or known.starts[0] != first:
-            known = _Units([first, first], [], [], [])
+            known = _Units([first, first], [], [], [], [])
         # A unit is complete once the message that starts the next one is known.
         whole = max(
             bisect_left(known.starts, min(base + 1 + length, end), hi=len(known.text)) - 1, 0
@@ -235,14 +243,13 @@ class Sizes:
             valid = list(map(self._repaired, given, bounds[1:]))
             sizes, irregular = list(map(self.count, valid)), list(map(is_not, valid, given))
         tokens = list(map(int, sizes))
-        if Guess in map(type, sizes):
-            irregular = [odd or type(n) is Guess for odd, n in zip(irregular, sizes, strict=True)]
+        doubts = [size.doubt if type(size) is Guess else None for size in sizes]
         pictures = [0] * len(places)
-        if any(type(message.__dict__["content"]) is list for message in messages):
+        if not only_words(messages):
             pictures = [self._picture_tokens(messages[start:stop]) for start, stop in places]
             pictures = list(map(min, pictures, tokens))
             tokens = [total - part for total, part in zip(tokens, pictures, strict=True)]
-        return _Units(bounds, tokens, pictures, irregular)
+        return _Units(bounds, tokens, pictures, irregular, doubts)
 
     def _picture_tokens(self, unit: list[BaseMessage]) -> int:
         bare = list(map(without_screenshots, unit))
@@ -250,7 +257,7 @@ class Sizes:
 
     def _run_of(self, units: _Units) -> Run:
         """Give oversized rounds their clipped size, and add the sizes up."""
-        starts, text, pictures, irregular = units
+        starts, text, pictures, irregular, doubts = units
         if True in irregular:
             self._irregular.update(compress(pairwise(starts), irregular))
         has_pictures = any(pictures)
@@ -262,7 +269,7 @@ class Sizes:
                     self._oversized.add(start)
                     text[index], pictures[index] = self._clipped_size(start, stop), 0
         offsets = [0, *accumulate(pictures)] if has_pictures else [0] * len(starts)
-        return Run(starts, [0, *accumulate(text)], offsets)
+        return Run(starts, [0, *accumulate(text)], offsets, doubts)
 
     def _is_round(self, start: int) -> bool:
         """An earlier turn that is only talk is never clipped. It is evicted."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall
+from langchain_tokenwindow.strategies.base import BuiltinStrategy, FrozenRecall, Past, Recall
 from langchain_tokenwindow.strategies.digest.frozen import once_for_each_cut
 from langchain_tokenwindow.strategies.digest.note import digest_of
 from langchain_tokenwindow.strategies.digest.requests import requests_in
@@ -47,6 +47,10 @@ class Digest(BuiltinStrategy):
     def steps(self, past: Past) -> Steps[Recall]:
         """Quote the user's requests, and write the note in the tokens that they leave."""
         yield from ()
-        arguments = past.allowance, frozenset(past.pinned), past.timezone
-        requests, tokens = once_for_each_cut(past, arguments, partial(requests_in, past))
-        return Recall(requests=requests, tool_work=digest_of(past, 0, past.allowance - tokens))
+        arguments = past.allowance, frozenset(past.pinned), past.timezone, past.history_tools
+        return once_for_each_cut(past, arguments, partial(_answer, past))
+
+
+def _answer(past: Past) -> Recall:
+    requests, tokens = requests_in(past)
+    return FrozenRecall(requests=requests, tool_work=digest_of(past, 0, past.allowance - tokens))
