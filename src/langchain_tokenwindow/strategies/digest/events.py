@@ -1,9 +1,10 @@
 """Reading messages as what happened: calls with their results, and what the agent said."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -25,7 +26,7 @@ from langchain_tokenwindow.transcript.turns import blocks_of
 Source: TypeAlias = Literal["said", "sent", "planned", "returned"]
 
 _MOST_LINES = 200  # Of a longer text, only the two ends and the unusual lines are kept.
-_FEW_LINES = 8  # A word that more of a result's lines have does not tell them apart.
+_FEW_LINES = 8  # A word or a name in more of a result's lines does not tell them apart.
 _LISTING = 20  # Lines. The line numbers of a few matches are worth keeping, but not of more.
 _LINE_NUMBER = re.compile(r"\n[^\S\n]*[0-9]+(?!\S)")
 _ARGUMENT_CHARACTERS = 90
@@ -88,8 +89,8 @@ class Event:
     sent: Sequence[str] = ()
     unusual: dict[int, float] = field(default_factory=dict)
     plan: list[Line] | None = None
-    # Each cut asks about much the same terms as the last.
-    _lines_by_term: dict[str, set[int]] = field(default_factory=dict, init=False)
+    # Each cut asks about much the same names as the last.
+    _lines_by_name: dict[str, list[int]] = field(default_factory=dict, init=False)
 
     def line(self, order: int) -> Line:
         """One of `lines`, or for a negative index one of `sent`."""
@@ -113,23 +114,23 @@ class Event:
         """The names in the result."""
         return self._names_in(self.lines) if self.heading.tool else ()
 
-    def lines_with(self, terms: frozenset[str]) -> dict[str, set[int]]:
-        """For each of these words and names that only a few of `lines` have, their indexes."""
-        names = terms.intersection(self.names_returned)
-        present, known = terms & self.vocabulary | names, self._lines_by_term
-        if new := present.difference(known):
-            known.update((term, set()) for term in new)
-            for index, words in enumerate(self.words):
-                for word in words & new:
-                    known[word].add(index)
-            for name in names & new:
-                known[name].update(islice(self._lines_naming(name), _FEW_LINES + 1))
-        return {term: known[term] for term in present if len(known[term]) <= _FEW_LINES}
+    @cached_property
+    def telling_words(self) -> dict[str, int]:
+        """The words that only a few of `lines` have, each with the number that do."""
+        counts = Counter(chain.from_iterable(self.words))
+        return {word: count for word, count in counts.items() if count <= _FEW_LINES}
 
-    def _lines_naming(self, name: str) -> Iterator[int]:
-        for index, line in enumerate(self.lines):
-            if name in line and name in self._names_in([line]):
-                yield index
+    def lines_naming(self, name: str) -> list[int]:
+        """The indexes of the `lines` that have a name, if they are only a few."""
+        if name not in self._lines_by_name:
+            found = (
+                index
+                for index, (line, words) in enumerate(zip(self.lines, self.words, strict=True))
+                if name in words or (name in line and name in self._names_in([line]))
+            )
+            few = list(islice(found, _FEW_LINES + 1))
+            self._lines_by_name[name] = few if len(few) <= _FEW_LINES else []
+        return self._lines_by_name[name]
 
     def _names_in(self, lines: Sequence[str]) -> Collection[str]:
         text = "\n".join(["", *lines])

@@ -117,25 +117,26 @@ class _Choice:
         """Choose the first items that fit a share of the tokens, leaving a share for later ones."""
         room, misses = min(share * self._total, self._left - leave * self._total), 0
         for item in items:
-            parts = self._new_parts(item)
-            tokens = sum(self._count(text_of(part)) + _spacing(part) for part in parts)
+            if not (parts := self._new_parts(item)):
+                continue
+            texts = list(map(text_of, parts))
+            tokens = sum(map(self._count, texts)) + sum(map(_spacing, parts))
             if tokens <= room:
                 room, self._left = room - tokens, self._left - tokens
                 self.items += parts
-                for part in parts:
-                    self._shown.update([_identity(part), *names_in(text_of(part))])
+                self._shown.update(map(_identity, parts), names_in("\n".join(texts)))
             elif (misses := misses + 1) == _MOST_MISSES:
                 return
 
     def _new_parts(self, item: Item) -> list[Item]:
         """What showing an item adds: a line needs its call, which may already hold all of it."""
-        parts = [item]
         if _identity(item) in self._shown:
             return []
-        if isinstance(item, Line) and needs_heading(item):
-            held = item.source == "sent" and item.text in item.heading.arguments
-            parts = [item.heading] if held else [item.heading, item]
-        return [part for part in parts if _identity(part) not in self._shown]
+        if not (isinstance(item, Line) and needs_heading(item)):
+            return [item]
+        heading: list[Item] = [] if item.heading in self._shown else [item.heading]
+        is_held = item.source == "sent" and item.text in item.heading.arguments
+        return heading if is_held else [*heading, item]
 
 
 def _identity(item: Item) -> Hashable:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, filterfalse
+from math import fsum
 from typing import TypeVar
 
 from langchain_tokenwindow.strategies.digest.events import Event, Line
@@ -65,11 +66,10 @@ class Ranking:
     def lines(self) -> list[Line]:
         """The latest copy of each line that is in play and is not in view."""
         interests = self._interests()
-        terms = frozenset(interests)
         weights: dict[str, float] = defaultdict(float)
         latest: dict[str, Line] = {}
         for event in filter(lambda event: event.heading.tool, self.evicted):
-            recency, own = self._recency(event), _line_weights(event, interests, terms)
+            recency, own = self._recency(event), _line_weights(event, interests)
             for line in map(event.line, sorted(own)):
                 bare = without_margin(line.text)
                 weights[bare] += recency * own[line.order]
@@ -117,23 +117,27 @@ def _without_series(names: Collection[str]) -> Iterable[str]:
     return others if len(names) - len(others) > _MOST_NUMBERS else names
 
 
-def _line_weights(
-    call: Event, interests: Mapping[str, float], terms: frozenset[str]
-) -> dict[int, float]:
-    """The lines that were sent, those of a short result, and those with a term of interest.
+def _matches(call: Event, interests: Mapping[str, float]) -> dict[int, float]:
+    """The interest in each line of a result. That of a term is shared by the lines that have it."""
+    shares: dict[int, list[float]] = defaultdict(list)
+    names, counts = interests.keys() & call.names_returned, call.telling_words
+    if wanted := (interests.keys() & counts.keys()) - names:
+        for index, words in enumerate(call.words):
+            if found := words & wanted:
+                shares[index] = [interests[word] / counts[word] for word in found]
+    for name in names:
+        for index in (indexes := call.lines_naming(name)):
+            shares[index].append(interests[name] / len(indexes))
+    return {index: fsum(parts) for index, parts in shares.items()}
 
-    Returns:
-        A weight for the `order` of each.
-    """
-    matches: dict[int, float] = defaultdict(float)
-    for term, indexes in sorted(call.lines_with(terms).items()):
-        for index in indexes:
-            matches[index] += interests[term] / len(indexes)
+
+def _line_weights(call: Event, interests: Mapping[str, float]) -> dict[int, float]:
+    """Weights by `order` for the lines that were sent, are of a short result or are of interest."""
     weights: dict[int, float] = defaultdict(float)
     for order, text in enumerate(call.sent, -len(call.sent)):
         if _size(text) >= _SHORTEST_LINE:
             weights[order] = _SENT
-    for index, match in matches.items():
+    for index, match in _matches(call, interests).items():
         if _size(call.lines[index]) >= _SHORTEST_LINE:
             weights[index] = _SAID * match / (1 + match)
     if returned := range(len(call.lines)):  # The end of a result tends to hold its outcome.

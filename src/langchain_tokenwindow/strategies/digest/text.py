@@ -82,8 +82,8 @@ def names_in(text: str) -> Collection[str]:
     Each is given once, in the order of the text.
     """
     names: list[str] = []
-    for token in dict.fromkeys(_TOKEN.findall(text.replace("\\n", " "))):
-        if not token or (token.isalpha() and token[1:].islower()):
+    for token in dict.fromkeys(filter(None, _TOKEN.findall(text.replace("\\n", " ")))):
+        if token.isalpha() and token[1:].islower():  # A plain word.
             continue
         token = token.rstrip("./@-").lstrip("@-").removeprefix("./")
         if token.isdigit() or _ADDRESS.search(token):
