@@ -55,8 +55,8 @@ def test_the_cache_holds_no_more_than_its_bound(monkeypatch):
     wire = json.dumps([["user", [picture(256, 256, noisy=True)]], ["ai", "A cat."], ["user", "?"]])
     window.fit(json.loads(wire))
     tracemalloc.start()
-    for _ in range(100):
-        window.fit(json.loads(wire))
+    for user in range(100):
+        window.fit(json.loads(wire.replace("A cat.", f"Cat {user}.")))
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -89,6 +89,13 @@ def test_reloaded_messages_are_not_hashed_again(hashed):
     for length in range(1, len(messages), 37):
         ListTranscript(reloaded(messages[:length])).key(length)
         assert len(hashed) == length
+
+
+def test_a_list_that_is_bigger_than_the_cache_is_hashed_once(hashed, monkeypatch):
+    monkeypatch.setattr(lists, "_segments", SizedCache(2**20))
+    messages = conversation()
+    assert ListTranscript(messages).key(1203) == ListTranscript(messages).key(1203)
+    assert len(hashed) == 1203
 
 
 def test_conversations_that_open_alike_are_each_hashed_once(hashed):

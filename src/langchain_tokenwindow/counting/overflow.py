@@ -74,7 +74,7 @@ class _Refusal:
         typed = isinstance(self._error, ContextOverflowError)
         if not typed and (self._status == 429 or self._says(wordings.THROTTLED)):
             return None
-        if self._too_many_tokens() or (typed and not wordings.TOO_LONG.search(self._text)):
+        if self._too_many_tokens() or (typed and not re.search(wordings.TOO_LONG, self._text)):
             return self._tokens()
         if self._says(wordings.MANY_PICTURES):
             return Overflow(_MANY_PICTURES, kind="pictures")
@@ -92,30 +92,32 @@ class _Refusal:
             return True
         # A user who once pasted such an error must not make the real one pass for a quotation.
         # The real one has a code, or a figure of its own, or opens the provider's message.
-        if not wordings.TOO_LONG.search(self._text):
+        if not re.search(wordings.TOO_LONG, self._text):
             return False
         message = str(self._fields.get("message"))
-        opening = wordings.TOO_LONG.search(re.split(r"[:'\"`]", message)[0])
+        opening = re.search(wordings.TOO_LONG, re.split(r"[:'\"`]", message)[0])
         return bool(
-            wordings.TOO_LONG.search(f"{self._fields.get('code')} {self._fields.get('type')}")
+            re.search(wordings.TOO_LONG, f"{self._fields.get('code')} {self._fields.get('type')}")
             or self._says(wordings.TOKEN_FIGURE)
             or (opening and opening.start() < 12 and message not in self._sent)
         )
 
     def _tokens(self) -> Overflow:
         if (count := self._number(wordings.PROMPT)) is not None:
-            extras = {match[0]: _figure(match) for match in wordings.EXTRAS.finditer(self._text)}
+            extras = {
+                match[0]: _figure(match) for match in re.finditer(wordings.EXTRAS, self._text)
+            }
             count += sum(extras.values())
         else:
             # The limit's own phrase must not be read again as the size of the request.
-            total = wordings.TOTAL.search(wordings.LIMIT.sub("", self._text))
+            total = re.search(wordings.TOTAL, re.sub(wordings.LIMIT, "", self._text))
             count = _figure(total) if total else None
         return Overflow(
             self._number(wordings.LIMIT),
             count,
             self._number(wordings.EXCESS),
             self._number(wordings.COMPLETION),
-            "input" if wordings.INPUT_CAP.search(self._text) else "window",
+            "input" if re.search(wordings.INPUT_CAP, self._text) else "window",
         )
 
     def _above_allowance(self) -> Overflow | None:
@@ -130,17 +132,17 @@ class _Refusal:
             return megabytes * 1_000_000
         return self._number(wordings.BYTE_LIMIT)
 
-    def _says(self, wording: re.Pattern[str]) -> bool:
+    def _says(self, wording: str) -> bool:
         """Whether the error has a wording in the provider's own words."""
-        phrases = {match[0] for match in wording.finditer(self._text)}
+        phrases = {match[0] for match in re.finditer(wording, self._text)}
         return any(not self._was_sent(phrase) for phrase in phrases)
 
     def _was_sent(self, phrase: str) -> bool:
         words = re.compile(r"[\W_]+".join(re.findall(r"[^\W_]+", phrase)), re.IGNORECASE)
         return any(map(words.search, self._sent))
 
-    def _number(self, wording: re.Pattern[str]) -> int | None:
-        match = wording.search(self._text)
+    def _number(self, wording: str) -> int | None:
+        match = re.search(wording, self._text)
         return _figure(match) if match else None
 
 

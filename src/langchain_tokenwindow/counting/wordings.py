@@ -1,11 +1,10 @@
 """How providers word a refusal. In these patterns `#` is a number to capture, `~` a few words."""
 
-import re
 
-
-def _any_of(*patterns: str) -> re.Pattern[str]:
+def _any_of(*patterns: str) -> str:
+    """One pattern, left for `re` to compile when an error first needs it."""
     joined = "|".join(patterns).replace("~", r"(?:[^\w\"{}]{1,4}\w{1,40}){0,6}?[^\w\"{}]{1,4}")
-    return re.compile(joined.replace("#", r"(?<!\d)(\d{1,3}(?:,\d{3})+|\d{1,12})"), re.IGNORECASE)
+    return "(?i)" + joined.replace("#", r"(?<!\d)(\d{1,3}(?:,\d{3})+|\d{1,12})")
 
 
 _INPUT = r"\b(?:prompts?|inputs?|messages|conversation|context)"

@@ -88,6 +88,7 @@ class Transcript(Messages):
         super().__init__(length, read)
         self._segments: dict[int, tuple[Check, Segment]] = {}
         self._kinds: dict[int, str] = {}
+        self._times: dict[int, datetime | None] = {}
 
     @abstractmethod
     def key(self, length: int) -> str:
@@ -179,6 +180,11 @@ class Transcript(Messages):
 
     def time(self, position: int) -> datetime | None:
         """When a message was written: as it says itself, or else as its reply's receipt does."""
+        if position not in self._times:  # A strategy asks, and then the window does.
+            self._times[position] = self._read_time(position)
+        return self._times[position]
+
+    def _read_time(self, position: int) -> datetime | None:
         if given := created_at(self[position]):
             return given
         for distance, message in enumerate(self[position : position + _REPLY_DISTANCE]):

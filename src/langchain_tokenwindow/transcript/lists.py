@@ -6,7 +6,7 @@ from itertools import chain
 
 from langchain_core.messages import BaseMessage, FunctionMessage, ToolMessage
 
-from langchain_tokenwindow.cache import SizedCache
+from langchain_tokenwindow.cache import SizedCache, cached_property
 from langchain_tokenwindow.transcript.entries import (
     Memo,
     Transcript,
@@ -18,7 +18,7 @@ from langchain_tokenwindow.transcript.entries import (
 from langchain_tokenwindow.transcript.messages import plain_text
 from langchain_tokenwindow.transcript.segments import SEGMENT, Check, Segment
 
-_segments: SizedCache[Segment] = SizedCache(192 * 2**20)
+_segments: SizedCache[dict[int, Segment]] = SizedCache(192 * 2**20)
 _memos: SizedCache[Memo] = SizedCache(256 * 2**20)
 
 
@@ -72,24 +72,35 @@ class ListTranscript(Transcript):
             _memos.put((owner, self.key(length)), memo, memo_bytes(memo))
 
     def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
-        names = _names(index, messages)
-        name = next(names)
-        known = _segments.get(name) or next(filter(None, map(_segments.pop, names)), Segment())
-        segment = known.updated(messages, check)
+        name, segments = self._cached
+        known = segments.get(index) or Segment()
+        segments[index] = segment = known.updated(messages, check)
         if segment is not known:
-            _segments.put(name, segment, segment.nbytes)
+            _keep(name, segments)
         return segment
 
+    @cached_property
+    def _cached(self) -> tuple[Hashable, dict[int, Segment]]:
+        """The list's name in the cache, and the segments that earlier requests left there."""
+        names = _names(self._messages)
+        if (segments := _segments.get(name := next(names))) is None:
+            _keep(name, segments := next(filter(None, map(_segments.pop, names)), {}))
+        return name, segments
 
-def _names(index: int, messages: list[BaseMessage]) -> Iterator[Hashable]:
-    """The name of a segment in the cache, and then the names that it had when it was shorter.
+
+def _keep(name: Hashable, segments: dict[int, Segment]) -> None:
+    _segments.put(name, segments, 1024 + sum(each.nbytes for each in segments.copy().values()))
+
+
+def _names(messages: list[BaseMessage]) -> Iterator[Hashable]:
+    """The name of a list in the cache, and then the names that it had when it was shorter.
 
     Many conversations open alike, so a name goes by a later message too: the last at a power of
-    two. Segments that share a name only take each other's place, as what is found is compared.
+    two. Lists that share a name only take each other's place, as what is found is compared.
     """
     first = _mark(messages[0])
     for power in reversed(range(len(messages).bit_length())):
-        yield index, power, first, _mark(messages[2**power - 1])
+        yield power, first, _mark(messages[2**power - 1])
 
 
 def _mark(message: BaseMessage) -> Hashable:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.transcript.messages import copy_data, message_bytes
 
 Column = TypeVar("Column", str, list[Any])
@@ -54,7 +55,7 @@ class Segment:
         self._bytes: list[int] = []
         self._derived: dict[Hashable, tuple[int, Any]] = {}
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The memory that this keeps alive."""
         return 1024 + sum(self._bytes) + _DERIVED_BYTES * len(self._bytes)
@@ -67,7 +68,7 @@ class Segment:
         same, step = min(len(messages), len(self.messages)), 1
         # One from the middle tells best, as a prompt often makes the first and the last anew.
         are_copies = same > 0 and messages[same // 2] is not self.messages[same // 2]
-        while same and not self._starts_like(messages[:same], are_copies, check):
+        while same and not self._starts_like(_first(messages, same), are_copies, check):
             # Most edits are near the end.
             same, step = max(same - step, 0), step * 8
         if same == len(messages) == len(self.messages) and not are_copies:
@@ -75,9 +76,9 @@ class Segment:
         new = Segment(editable=self._editable)
         new.messages = messages
         if self._editable:
-            # Copies are watched afresh, which lets go of the old messages' texts.
-            new._watch(self, 0 if are_copies else same)
-            new._bytes = self._bytes[:same] + list(map(message_bytes, messages[same:]))
+            new._watch(self, same)
+            if are_copies:  # Or the old texts and pictures would be kept beside the new ones.
+                new._seen[0] = copy_data(list(map(_WATCHED[0], new._fields)))
         for name, (length, value) in self._derived.copy().items():
             new._derived[name] = min(length, same), value
         return new
@@ -114,7 +115,7 @@ class Segment:
         return calls != self._calls[: len(calls)]
 
     def _starts_like(self, messages: list[BaseMessage], are_copies: bool, check: Check) -> bool:
-        own = self.messages[: len(messages)]
+        own = _first(self.messages, len(messages))
         try:
             # Lists compare the same objects at once. Copies are quicker to compare as dicts.
             equal = _fields(messages) == _fields(own) if are_copies else messages == own
@@ -134,6 +135,12 @@ class Segment:
         self._has_calls = old._has_calls[:same] + has_calls
         self._calls = old._calls[: old._has_calls[:same].count(True)]
         self._calls += copy_data(list(map(_calls, compress(added, has_calls))))
+        self._bytes = old._bytes[:same] + list(map(message_bytes, self.messages[same:]))
+
+
+def _first(messages: list[BaseMessage], length: int) -> list[BaseMessage]:
+    """The leading messages. Copying a list touches every object in it, so that is avoided."""
+    return messages if length == len(messages) else messages[:length]
 
 
 def _fields(messages: list[BaseMessage]) -> list[dict[str, Any]]:

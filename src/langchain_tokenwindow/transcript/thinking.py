@@ -10,9 +10,9 @@ import hashlib
 import re
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.messages import is_reply, is_result, role
 from langchain_tokenwindow.transcript.turns import Block, or_original, unwrap, with_blocks
 
 _THINKING_BLOCKS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
@@ -97,7 +97,7 @@ def with_valid_thinking(
     unproven: list[int] = []  # Replies with thinking but no receipt, since the last receipt.
     stale: list[int] = []
     for position, message in enumerate(messages):
-        if isinstance(message, AIMessage):
+        if is_reply(message):
             signatures = _signatures(message)
             sent_content, _, sent_thinking = (
                 _recorded_prefix(message).rstrip(_LEARNED).partition(".")
@@ -122,9 +122,8 @@ def with_valid_thinking(
             if signatures:
                 kept.append(position)
                 if kept is not stale:
-                    thinking = hashlib.sha256(ascii((thinking, signatures)).encode()).hexdigest()[
-                        :16
-                    ]
+                    chained = hashlib.sha256(ascii((thinking, signatures)).encode())
+                    thinking = chained.hexdigest()[:16]
             if not unproven:
                 proven_thinking = thinking
         content.update(_as_sent(message))
@@ -178,9 +177,9 @@ def _as_sent(message: BaseMessage) -> bytes:
             if not is_thinking(block) and "cachePoint" not in (block := unwrap(_unlinked(block))):
                 fields = {k: v for k, v in block.items() if v and k not in _IGNORED_KEYS}
                 parts.append(fields["text"] if fields.keys() == {"type", "text"} else fields)
-    if isinstance(message, AIMessage):
+    if is_reply(message):
         parts += [[call["id"], call["name"], call["args"]] for call in message.tool_calls]
-    elif isinstance(message, ToolMessage):
+    elif is_result(message):
         parts.append([message.tool_call_id, message.status])
     return _serialise(parts).encode("utf-8", "surrogatepass")
 
@@ -190,7 +189,8 @@ def _serialise(value: Any) -> str:
     if isinstance(value, str):
         return f"{len(value)}:{value}"
     if isinstance(value, dict):
-        return "{" + _serialise(sorted([str(k), _serialise(v)] for k, v in value.items()))
-    if isinstance(value, list | tuple):
+        pairs = sorted([(str(key), _serialise(item)) for key, item in value.items()])
+        return "{[" + "".join([f"[{len(k)}:{k}{len(v)}:{v}]" for k, v in pairs]) + "]"
+    if isinstance(value, (list, tuple)):
         return f"[{''.join(map(_serialise, value))}]"
     return f"<{value.hex() if isinstance(value, bytes) else value}>"

@@ -3,29 +3,26 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice, pairwise
+from itertools import islice
 
 from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.counting import RequestCounter
-from langchain_tokenwindow.strategies.base import BuiltinStrategy, Strategy
+from langchain_tokenwindow.strategies.base import BuiltinStrategy
 from langchain_tokenwindow.transcript.entries import kind_of
 from langchain_tokenwindow.transcript.quoting import rounds_notice
 from langchain_tokenwindow.transcript.segments import SEGMENT
 from langchain_tokenwindow.window import pinning
+from langchain_tokenwindow.window.allowances import hold_back
 from langchain_tokenwindow.window.clipping import share_out
-from langchain_tokenwindow.window.cuts import Grid, block_cut
+from langchain_tokenwindow.window.cuts import Grid
 from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.pinning import Pin
 from langchain_tokenwindow.window.request import Request
+from langchain_tokenwindow.window.screenshots import picture_room, pictures_from
 from langchain_tokenwindow.window.sizes import Clip, Sizes
 
-# The most of the budget that strategies may hold back. Tool rounds need room to grow into.
-# Together they leave more too, or nearly every turn would bring a cut, and with it a summary call.
-_HELD_SHARE, _HELD_SHARE_TOGETHER, _HELD_SHARE_WITH_TOOLS = 0.9, 0.55, 0.4
 # A clipped round's share of the budget. It is smaller where the model can read the rest.
 _CLIPPED_SHARE, _CLIPPED_SHARE_WITH_TOOLS = 2 / 3, 1 / 4
-_PICTURE_SHARE = 8  # Tool results keep pictures up to this fraction of the room while text is cut.
-_RECENT_UNITS = 8  # The room for pictures goes by the biggest of this many newest results.
 _SYSTEM_SHARE = 12  # The system messages of evicted rounds get the budget divided by this.
 # An oversized previous turn is clipped to a third of the budget, unless that is under 160 tokens.
 _PREVIOUS_TURN_SHARE, _SMALLEST_TURN = 3, 160
@@ -272,30 +269,17 @@ class Planner:
 
     def _pictures_from(self, cut: int, spare: int) -> int:
         """Where results start to keep their pictures, given the room that the text has left."""
-        room = self._picture_room + spare
-        for run in chain(self.rounds.runs(), self.history.runs()):
-            if run.pictures[-1] > max(room, 0):
-                start = run.starts[block_cut(run.pictures, room, max(1, self.budget // 4))]
-                return min(start, self.rounds.newest())
-            if run.starts[0] <= cut:
-                break
-            room -= run.pictures[-1]
-        return 0
+        room, block = self._picture_room + spare, max(1, self.budget // 4)
+        return pictures_from(self.history, self.rounds, cut, room, block)
 
     def _hold_back(self, *, evicting: bool) -> list[int]:
-        """The allowance of each strategy, which is 0 for one that is not to run."""
-
-        def runs(strategy: Strategy) -> bool:
-            if strategy.when == "tool work":
-                return evicting and self.has_tool_work()
-            owned = strategy.when == "owned" and self.request.owner is not None
-            return evicting or owned or strategy.when == "always"
-
-        wanted = [int(s.allowance(self.budget)) if runs(s) else 0 for s in self.options.strategies]
-        uses_tools = self.counter.has_tools or len(self.rounds.span) > 1
-        share = _HELD_SHARE_TOGETHER if len(wanted) - wanted.count(0) > 1 else _HELD_SHARE
-        return share_out(
-            wanted, int(self.budget * (_HELD_SHARE_WITH_TOOLS if uses_tools else share))
+        return hold_back(
+            self.options.strategies,
+            self.budget,
+            evicting=evicting,
+            owned=self.request.owner is not None,
+            uses_tools=self.counter.has_tools or len(self.rounds.span) > 1,
+            has_tool_work=self.has_tool_work,
         )
 
     def has_tool_work(self) -> bool:
@@ -327,15 +311,7 @@ class Planner:
 
     @cached_property
     def _picture_room(self) -> int:
-        """The tokens that pictures in tool results may keep while text is being cut."""
-        runs = [*islice(self.history.runs(), 1), *islice(self.rounds.runs(), 1)]
-        if not any(run.pictures[-1] for run in runs):
-            return 0
-        sizes = [b - a for run in runs for a, b in pairwise(run.pictures)]
-        # Going by the last few, and not the newest alone, keeps the cut still between screenshots.
-        usual = min(max(sizes[-_RECENT_UNITS:]), self.room // 4)
-        newest = sizes[-1] if self.rounds.span else 0
-        return max(newest, usual, self.room // _PICTURE_SHARE)
+        return picture_room(self.history, self.rounds, self.room)
 
     @cached_property
     def _newest_tokens(self) -> int:
