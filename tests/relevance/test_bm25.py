@@ -7,19 +7,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langchain_tokenwindow.strategies.relevance.bm25 import TextIndex
+from langchain_tokenwindow.strategies.relevance.bm25 import TextIndex, best_first
 from langchain_tokenwindow.strategies.relevance.postings import Postings
+from langchain_tokenwindow.strategies.relevance.terms import terms
 
 WORDS = ["cat", "dog", "fox", "owl", "the"]
 TEXTS = st.lists(st.lists(st.sampled_from(WORDS), max_size=6).map(" ".join), max_size=12)
 ASKED = dict.fromkeys([*WORDS, "yak"], 1.0)
 
 
-def test_search_gives_the_matching_rows_best_first():
-    index = TextIndex.of(["The cat sleeps.", "Dogs bark.", "", "A dog barked at the cat."])
-    assert index.search("barking dogs") == [1, 3]
-    assert index.search("barking dogs", limit=1) == [1]
-    assert index.search("the") == index.search("zebra") == TextIndex.of([]).search("cat") == []
+def search(texts, query, limit=10):
+    scores = TextIndex.of(texts).match(dict.fromkeys(terms(query), 1.0)).scores
+    return best_first(scores, scores > 0, limit).tolist()
+
+
+def test_the_matching_rows_come_best_first():
+    texts = ["The cat sleeps.", "Dogs bark.", "", "A dog barked at the cat."]
+    assert search(texts, "barking dogs") == [1, 3]
+    assert search(texts, "barking dogs", limit=1) == [1]
+    assert search(texts, "the") == search(texts, "zebra") == search([], "cat") == []
 
 
 def test_the_score_is_bm25():

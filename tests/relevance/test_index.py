@@ -16,7 +16,7 @@ from langchain_core.messages import HumanMessage
 
 from langchain_tokenwindow import Relevance, StoreError
 from langchain_tokenwindow.stores.base import cache_of
-from langchain_tokenwindow.strategies.relevance import bm25, index, passages
+from langchain_tokenwindow.strategies.relevance import bm25, corpus, index, passages
 from langchain_tokenwindow.strategies.relevance.postings import Vocabulary
 from langchain_tokenwindow.strategies.relevance.sources import Entry
 from tests.relevance.helpers import FACT, Concepts, Database, Worker, ask, buried, recalled, window
@@ -64,6 +64,15 @@ def test_a_turn_indexes_only_what_is_new(indexed):
         assert FACT in recalled(ask(history, fitter=fitter))
         history += chat(1, tag=f"more {turn} ")
     assert len(LONG) <= indexed.call_count <= len(history)
+
+
+def test_turns_between_cuts_do_not_go_through_the_history_again():
+    fitter, history, cuts = window(budget=8000), list(LONG), set()
+    with patch.object(corpus, "Columns", wraps=corpus.Columns) as built:
+        for turn in range(10):
+            cuts.add(ask(history, f"What is locker {turn}?", fitter).dropped)
+            history += chat(1, tag=f"more {turn} ")
+    assert built.call_count == len(cuts) <= 2
 
 
 def test_an_edited_message_is_indexed_afresh():

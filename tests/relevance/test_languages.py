@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from langchain_tokenwindow.strategies.relevance.terms import PART, terms
+from langchain_tokenwindow.strategies.relevance.terms import PART, split, terms
 from tests.relevance.helpers import ask, best, buried
 
 # A question, the fact that it needs (inflected differently), and two others in the same language.
@@ -77,3 +77,8 @@ def test_numbers_that_start_alike_do_not_match():
 @given(st.text(st.characters(), max_size=300))
 def test_any_text_gives_short_terms(text):
     assert all(term.removeprefix(PART) and len(term) < 400 for term in terms(text))
+
+
+def test_scripts_can_be_mixed_within_a_word():
+    words = ["ana's", "café", "iphone", "15", "pc", "를", "ok", "go", "x"]
+    assert split("ana's café—iphone買った15, pc를 ok👍go\u00a0\ud800x 猫") == (words, "買った 猫")

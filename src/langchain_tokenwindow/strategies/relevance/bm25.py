@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from langchain_tokenwindow.cache import cached_property
 
 from .postings import Hits, Postings, Rows, Vocabulary, frequencies, hashes
-from .terms import PART, fold, split, terms
+from .terms import PART, fold, split
 
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 _PART_WEIGHT = 0.6
-_K1, _B = 1.2, 0.9
+_K1, _B = 1.2, 0.9  # BM25's own: how soon repeats stop counting, and how much length counts.
 # Beyond this many times the usual length, a text is scored as if for its best passage.
 _LONGEST = 8
 
@@ -48,7 +48,8 @@ class TextIndex:
     Example:
         >>> index = TextIndex.of(["The cat sleeps.", "Dogs bark."])
         >>> index = TextIndex.join([index, TextIndex.of(["A dog barked at the cat."])])
-        >>> index.search("barking dogs")
+        >>> scores = index.match({"dog": 1.0, "bark": 1.0}).scores
+        >>> best_first(scores, scores > 0, 10).tolist()
         [1, 2]
     """
 
@@ -103,11 +104,6 @@ class TextIndex:
         parts = sum(part.packed.nbytes + part.rows.nbytes for part in self.parts)
         return 2 * self.lengths.nbytes + parts
 
-    def search(self, query: str, limit: int = 10) -> list[int]:
-        """The rows that have a term of the query, best first, and at most `limit` of them."""
-        scores = self.match(dict.fromkeys(terms(query), 1.0)).scores
-        return list(map(int, best_first(scores, scores > 0, limit)))
-
     def match(
         self, asked: Mapping[str, float], limit: int = 48, *, found_in: range | None = None
     ) -> Match:
@@ -122,8 +118,8 @@ class TextIndex:
         wanted = hashes(names)
         located = [(part, part.locate(wanted)) for part in self.parts]
         frequency = sum((frequencies(spans) for _, spans in located), np.zeros(len(names), np.intp))
-        weights = np.array([asked[t] * (_PART_WEIGHT if t.startswith(PART) else 1) for t in names])
-        weights = weights * np.log((len(self) + 1) / (frequency + 0.5))
+        rarity = np.log((len(self) + 1) / (frequency + 0.5))
+        weights = rarity * [asked[t] * (_PART_WEIGHT if t.startswith(PART) else 1) for t in names]
         usable = np.flatnonzero((frequency >= found_in.start) & (frequency < found_in.stop))
         used = usable[np.argsort(-weights[usable], kind="stable")[:limit]]
         weights = weights[used]
@@ -143,6 +139,7 @@ class TextIndex:
 
     @cached_property
     def _damping(self) -> Floats:
+        """BM25's term for each text's length."""
         usual = max(float(self.lengths.sum()) / max(len(self), 1), 1)
         damping: Floats = _K1 * (1 - _B + _B * np.minimum(self.lengths / usual, _LONGEST))
         return damping

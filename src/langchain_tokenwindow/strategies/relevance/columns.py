@@ -7,7 +7,7 @@ from .bm25 import Flags, Floats
 from .index import MessageIndex
 
 _SESSION_GAP = 30 * 60  # The seconds of silence that end a session.
-_ROW_BYTES = 100
+_ROW_BYTES = 64
 
 
 class Columns:

@@ -63,6 +63,7 @@ class MessageIndex:
             documents.append(document)
         words = TextIndex.of_hashes(documents)
         before = [part for index in earlier for part in index.words.parts]
+        # The 5 keeps a message of one new word from counting as wholly new.
         facts["novelty"] = words.parts[0].first_uses(before) / (words.lengths + 5)
         return cls(words, facts)
 

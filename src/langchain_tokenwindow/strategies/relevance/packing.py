@@ -48,7 +48,7 @@ class Packer:
     def _lead_with_passages(self) -> None:
         """A long message ranks low for its cost, yet a part of it may beat every short one."""
         coverage, long = self._ranking.coverage, self._tokens > 2 * self._passage_limit
-        best = float(coverage.max(where=~long, initial=0)) * 1.001
+        best = float(coverage.max(where=~long, initial=0)) * 1.001  # Rounding must not break a tie.
         for row in best_first(coverage, long & (coverage > best), _LEADS).tolist():
             self._take_passage(row, covering=best)
 
@@ -59,15 +59,15 @@ class Packer:
         return self._take(row, entry, None, room)
 
     def _take_passage(self, row: int, covering: float = 0) -> None:
+        """Quote a row's best passage, if its terms weigh at least `covering`."""
         # Cutting a short message would save little and could turn its sense.
         short = self._tokens[row] < self._passage_limit / 2
         if short or self._room < _SHORTEST_PASSAGE or row in self._chosen:
             return
         if not (entry := self._corpus.entry(row)):
             return
-        markup = self._past.quote_tokens(entry.message) + sum(
-            self._new_headings(row, entry).values()
-        )
+        headings = self._new_headings(row, entry)
+        markup = self._past.quote_tokens(entry.message) + sum(headings.values())
         if (limit := min(self._passage_limit, self._room - markup)) >= _SHORTEST_PASSAGE:
             weights, count = self._ranking.weights, lambda text: self._past.count(escape(text))
             within = self._corpus.best_chunk(row, weights)
@@ -76,6 +76,7 @@ class Packer:
                 self._take(row, entry, passage, self._room)
 
     def _take(self, row: int, entry: Entry, passage: str | None, room: int) -> bool:
+        """Quote a row, unless the model sees it already. Gives False if it is over `room`."""
         if self._corpus.is_in_view(row):
             return True
         tokens = self._past.quote_tokens(entry.message, passage or entry.text)

@@ -38,7 +38,8 @@ class Vocabulary(dict[str, bytes]):
 
     def hashes(self, words: list[str], unspaced: str) -> bytes:
         """The hashes of all the terms in what `split` returned."""
-        return b"".join(map(self.__getitem__, words)) + hashes(unspaced_terms(unspaced))
+        found = b"".join(map(self.__getitem__, words))
+        return found + hashes(unspaced_terms(unspaced)) if unspaced else found
 
 
 class Hits(NamedTuple):
@@ -128,8 +129,7 @@ class Postings:
 
     def first_uses(self, earlier: Sequence["Postings"]) -> Rows:
         """For each row, how many of its terms are in no row before it, nor in `earlier`."""
-        terms = self.packed & ~_LOW_MASK
-        firsts = self.packed[np.flatnonzero(np.diff(terms, prepend=~terms[:1]))]
+        firsts = self.packed[np.unique(self.packed >> _TERM_SHIFT, return_index=True)[1]]
         for part in earlier:
             ends = part.packed.searchsorted(firsts | _LOW_MASK, side="right")
             firsts = firsts[part.packed.searchsorted(firsts & ~_LOW_MASK) == ends]

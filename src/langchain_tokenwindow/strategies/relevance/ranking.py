@@ -38,9 +38,11 @@ WEIGHTS = {
     "brevity": 1.5,  # It leaves room for others.
 }
 CANDIDATES = 1024
+"""The most messages that are ranked in order."""
 
 _ONE_SUBJECT = 24  # A session of more messages has probably left the subject that it opened with.
-_NEARBY_MESSAGES, _NEARBY_TERMS = 5, 16
+_NEARBY_MESSAGES, _NEARBY_TERMS = 5, 16  # How far a topic reaches, and by how many terms.
+# Links go from a few best matches, by the rarest terms of their opening text that few others have.
 _SEEDS, _SEED_TERMS, _SEED_CHARACTERS, _MOST_LINKED = 3, 12, 2000, 1000
 _ASIDE_WEIGHT = 0.3  # Of the words that say who or when: a message seldom has those itself.
 # The least of each signal that gives a message any bearing on the question.
@@ -196,6 +198,7 @@ def _links(corpus: Corpus, query: Query, direct: Floats) -> Floats:
     seeds = (direct >= _GOOD_MATCH) & corpus.quotable
     rows = np.flatnonzero(seeds & columns.repeated)
     seeds[_superseded(rows, columns.digest[rows])] = False
+    # Of two matches that are about as good, the shorter has fewer words to lead astray.
     for seed in best_first(direct / (columns.tokens + 4) ** 0.2, seeds, _SEEDS).tolist():
         found = terms(corpus.text(seed)[:_SEED_CHARACTERS])
         fresh = {term: 1.0 for term in found if term not in query.terms}
