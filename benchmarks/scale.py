@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from PIL import Image
 
@@ -48,6 +48,27 @@ def whole_window(tokens):
     window = TokenWindow(MODEL, context_window=tokens + tokens // 10)
     figures = first_and_later(messages, turns, window)
     assert not window.fit([*messages, "Hi"]).dropped
+    return figures
+
+
+def thinking_rounds(number):
+    """One turn that all fits, for an older Claude and for one that checks its thinking's prefix."""
+
+    def round_at(n):
+        call = {"name": "search", "args": {"query": f"part {n}"}, "id": f"toolu_{n}"}
+        blocks = [
+            {"type": "thinking", "thinking": f"Part {n} is next.", "signature": f"{n:0200}"},
+            {"type": "tool_use", "id": call["id"], "name": "search", "input": call["args"]},
+        ]
+        found = ToolMessage(next(turns)[-1].content, tool_call_id=call["id"])
+        return [AIMessage(blocks, tool_calls=[call]), found]
+
+    turns, figures = history("english", 0)[1], []
+    for model in ("claude-sonnet-4-5", "claude-opus-5-5"):
+        window = TokenWindow(model, context_window=2_000_000)
+        messages = [HumanMessage("Go."), *(m for n in range(number + 11) for m in round_at(n))]
+        times = [cpu_ms(window.fit, messages[: 1 + 2 * n]) for n in range(number, number + 11)]
+        figures.append(statistics.median(times[1:]))
     return figures
 
 
@@ -117,6 +138,8 @@ def main():
     TokenWindow(MODEL).fit("Load the vocabulary.")
     turns = ["First fit, ms", "Later fits, ms", "Stored turn, ms"]
     table(["Window that all fits, tokens", *turns], whole_window, [10**5, 10**6, 10**7])
+    claude = ["Rounds with thinking, all in view", "Sonnet 4.5, ms", "Opus 5.5, ms"]
+    table(claude, thinking_rounds, [200, 2000])
     table(["Pictures", *turns], pictures, [200, 2000])
     table(["Paste that is refused, MB", "ms"], refusal, [10, 100])
     waits = ["CPU a turn, ms", "Threads", "Another turn when idle, ms", "Meanwhile, ms"]

@@ -5,6 +5,7 @@ Only that function is timed, so making the turn's input is not.
 
 import asyncio
 import itertools
+import pickle
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -138,6 +139,13 @@ def window(setting, strategy=Digest, asynchronous=False):
     step = setting.window(strategy)
     for request in setting.requests():
         yield partial(_run, step, asynchronous, request)
+
+
+def reloaded_window(setting):
+    """The history comes as equal but new objects on each turn, as from a checkpointer."""
+    step = setting.window()
+    for request in setting.requests():
+        yield partial(step.invoke, pickle.loads(pickle.dumps(request)))
 
 
 def cold_window(setting, strategy=Digest):
