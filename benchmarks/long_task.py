@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from statistics import fmean, median
+from types import SimpleNamespace
 from typing import Any
 
 from deepagents import create_deep_agent
@@ -257,17 +258,21 @@ def fit_times(model, rounds, timed=100):
 
 
 def tool_times(rounds):
-    """The CPU of the first search, of a search after one more round, and of reading a page."""
-    task, (search, read) = Task(rounds=rounds), HistoryTools().tools
+    """The CPU of the first search, of a later search, and of reading a page."""
+    task, window = Task(rounds=rounds), TokenWindow("gpt-4o", context_window=Task.window)
+    search, read = HistoryTools(window).tools
     messages = [HumanMessage(REQUEST), *(m for n in range(rounds) for m in round_of(task, n))]
-    runtime = type("Runtime", (), {"state": messages, "tool_call_id": ""})
 
-    def next_search(number):
-        messages.extend(round_of(task, rounds + number))
-        return cpu_ms(lambda: search.func(runtime, query=FACTS[number % 5][0]))
+    def timed(tool, **arguments):
+        """One call, made as an agent makes it, after one more round."""
+        messages.extend(round_of(task, len(messages)))
+        reply = calling(tool.name, len(messages), **arguments)
+        runtime = SimpleNamespace(state=[*messages, reply], tool_call_id=reply.tool_calls[0]["id"])
+        window.fit(messages)
+        return cpu_ms(lambda: tool.func(runtime, **arguments))
 
-    first, later = next_search(0), median(map(next_search, range(1, 11)))
-    return first, later, median(cpu_ms(lambda: read.func(runtime, ref=2)) for _ in range(5))
+    first, *later = (timed(search, query=FACTS[number % 5][0]) for number in range(11))
+    return first, median(later), median(timed(read, ref=2) for _ in range(5))
 
 
 def speed():
