@@ -78,11 +78,13 @@ def test_old_calls_are_merged_and_none_goes_uncounted():
     assert merged and single and sum(merged) + len(single) == fitted.dropped // 2
 
 
-def test_parallel_calls_are_matched_with_their_results_across_blocks():
-    calls = [{"id": f"p{n}", "name": "get", "args": {"key": f"k{n}"}} for n in range(70)]
+@pytest.mark.parametrize("size", [70, 400])
+def test_parallel_calls_are_matched_with_their_results_across_blocks(size):
+    calls = [{"id": f"p{n}", "name": "get", "args": {"key": f"k{n}"}} for n in range(size)]
     results = [ToolMessage("ok", tool_call_id=call["id"]) for call in reversed(calls)]
     messages = [TASK, AIMessage("", tool_calls=calls), *results, *rounds(0, 40)]
-    assert "#71 get(k0)\n| ok" in note_in(fit(messages, 9000, strategy=Digest(max_tokens=3500)))
+    note = note_in(fit(messages, 9000, strategy=Digest(max_tokens=3500)))
+    assert f"#{size + 1} get(k0)\n| ok" in note
 
 
 def test_a_failed_call_is_marked():

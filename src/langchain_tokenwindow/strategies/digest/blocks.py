@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from langchain_core.messages import BaseMessage
-
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.strategies.digest.events import (
     Call,
@@ -22,7 +20,6 @@ from langchain_tokenwindow.strategies.digest.events import (
     events_in,
 )
 from langchain_tokenwindow.strategies.digest.unusual import novelty_among
-from langchain_tokenwindow.transcript.messages import role
 
 BLOCK = 64
 """The messages in a block."""
@@ -30,7 +27,6 @@ BLOCK = 64
 _BLOCKS = 32  # How far back the note reaches.
 _DETAILED_BLOCKS = 4  # Older ones keep only their calls, plan, decisions and unusual lines.
 _KEPT_OF_EACH = 12  # Findings, and decisions, for each block.
-_MOST_PARALLEL_CALLS = 256
 _LINE_BYTES, _WORD_BYTES = 700, 120
 # Words that make a sentence likelier to be a decision. One without them can still be chosen.
 _REASONING = re.compile(
@@ -67,7 +63,7 @@ class Block:
     def read(self, past: Past, stop: int, before: Sequence[Event]) -> None:
         """Read on up to `stop`. `before` is more output to tell routine lines by."""
         messages = past.evicted[self.stop : stop]
-        new = list(events_in(messages, self.stop, _open_calls(past.evicted, self.stop)))
+        new = list(events_in(messages, self.stop, _open_calls(past, self.stop)))
         self.stop, self.key = stop, past.key(stop)
         self.events = events = [*(self.events or ()), *new]
         self.calls += (event.heading for event in new if event.heading.tool)
@@ -119,10 +115,10 @@ def read_blocks(past: Past) -> Blocks:
     return blocks
 
 
-def _open_calls(messages: Sequence[BaseMessage], position: int) -> dict[str | None, Call]:
+def _open_calls(past: Past, position: int) -> dict[str | None, Call]:
     """The calls that the results from this position on may answer."""
-    earlier = (messages[at] for at in reversed(range(position)[-_MOST_PARALLEL_CALLS:]))
-    return next((calls_in(message) for message in earlier if role(message) == "assistant"), {})
+    reply = past._transcript.last("acAC", range(position))
+    return {} if reply is None else calls_in(past.evicted[reply])
 
 
 def _findings(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[Line, float]]:
