@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from langchain_tokenwindow.transcript.entries import Transcript, kind_of
 from langchain_tokenwindow.transcript.messages import plain_text
@@ -112,7 +112,7 @@ class History:
         if not isinstance(shortened, list):
             return lambda position: True
         cut, partly = number(self._receipt.get("cut")), set(map(number, shortened))
-        asked = next(self._transcript.find("u", range(len(self._transcript)), backwards=True), -1)
+        asked = self._transcript.last("u", range(len(self._transcript)))
         return lambda position: position != asked and (position < cut or position in partly)
 
     def _heading(self, position: int, offset: int) -> str:
@@ -142,7 +142,7 @@ def searchable_text(message: BaseMessage) -> str:
     if isinstance(message, ToolMessage) and message.name in NAMES:
         return ""
     text = plain_text(message)
-    if not getattr(message, "tool_calls", None):
+    if not (isinstance(message, AIMessage) and message.tool_calls):
         return text
     # Blanks keep the offsets true. A line break in JSON would join the word after it as "nword".
     return _NOT_SEARCHED.sub(lambda match: " " * len(match[0]), text)
@@ -151,7 +151,8 @@ def searchable_text(message: BaseMessage) -> str:
 def calling_reply(messages: Sequence[BaseMessage], call_id: str | None) -> int | None:
     """The index of the newest reply that has this tool call."""
     for at in reversed(range(len(messages))):
-        if any(call["id"] == call_id for call in getattr(messages[at], "tool_calls", ())):
+        reply = messages[at]
+        if isinstance(reply, AIMessage) and any(call["id"] == call_id for call in reply.tool_calls):
             return at
     return None
 
