@@ -107,7 +107,7 @@ def word_terms(word: str) -> tuple[str, ...]:
         pieces = (piece for piece in word.split("'") if piece and piece not in CLITICS)
         return tuple(chain.from_iterable(map(word_terms, pieces)))
     if word.isdecimal():
-        word = "".join(str(int(digit)) for digit in word)
+        word = word if word.isascii() else "".join(str(int(digit)) for digit in word)
         return (word, PART + word)  # Numbers that only start alike have nothing in common.
     script = "LATIN" if word.isascii() else unicodedata.name(word[0], "?").split()[0]
     if script == "HANGUL":
