@@ -23,7 +23,7 @@ _FEWEST_TOKENS = 120
 _UNKNOWN_BUDGET = 8000
 _PASSAGES, _PASSAGE_TOKENS = 6, 150  # The most passages, and the fewest tokens for each.
 _CALL_SHARE, _MOST_OF_A_CALL = 1 / 60, 100  # In characters, of the arguments in a heading.
-_MOST_CHARACTERS_A_TOKEN = 8
+_PAGE_CHARACTERS_A_TOKEN = 8  # A page starts at this length, and is shortened until it fits.
 _NUMBER = re.compile(r"\s*#?\s*(-?\d{1,12})(?:\.0*)?\s*")
 _NOT_SEARCHED = re.compile(rf"^\[called (?:{SEARCH}|{READ}) .*|\\[\\nrt]", re.M)
 
@@ -69,7 +69,7 @@ class History:
         left, passages = limit - self._count(closing), []
         for served, hit in enumerate(hits := search.best(hidden, wanted)):
             share = left // (len(hits) - served)
-            share -= self._count(self._heading(hit.position, hit.span.start))
+            share -= self._count(self._heading(hit.position, hit.start))
             offset, text = search.passage(hit, share, lambda text: self._count(escape(text)))
             if text:
                 passages.append(f"{self._heading(hit.position, offset)}{escape(text)}\n")
@@ -94,7 +94,7 @@ class History:
             return f"{self._heading(position, start)}{escape(text[start:stop])}\n{closing}"
 
         limit = self._limit(_PAGE_SHARE, _MOST_FOR_A_PAGE)
-        length = min(len(text) - start, limit * _MOST_CHARACTERS_A_TOKEN)
+        length = min(len(text) - start, limit * _PAGE_CHARACTERS_A_TOKEN)
         while (tokens := self._count(page(start + length))) > limit and length > 1:
             length = max(1, int(length * limit / tokens * 0.97))
         stop = start + length
@@ -119,8 +119,8 @@ class History:
         """Where a passage is from and who wrote it. A tool's result shows its call's arguments."""
         message, called = self._transcript[position], ""
         if isinstance(message, ToolMessage):
-            caller = next(self._transcript.find("cC", range(position), backwards=True), position)
-            for call in getattr(self._transcript[caller], "tool_calls", ()):
+            at = self._transcript.last("cC", range(position))
+            for call in () if at is None else getattr(self._transcript[at], "tool_calls", ()):
                 if call["id"] == message.tool_call_id:
                     length = min(int(self._room * _CALL_SHARE), _MOST_OF_A_CALL)
                     called = f"<for {escape(_start_of(str(call['args']), length))}>"
@@ -131,7 +131,7 @@ class History:
             return f"<{length - stop} more characters: {READ}(ref={position}, offset={stop})>"
         after = range(position + 1, len(self._transcript))
         if after and kind_of(self._transcript[position]) in "cC":
-            last = next(self._transcript.find("uacsAC", after), after.stop) - 1
+            last = (self._transcript.first("uacsAC", after) or after.stop) - 1
             results = f"#{after.start}" + (f" to #{last}" if last > after.start else "")
             return f"<end of #{position}; results: {results}>"
         return f"<end of #{position}>"

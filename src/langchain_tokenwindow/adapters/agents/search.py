@@ -27,10 +27,14 @@ _locks_lock = Lock()
 
 
 class Hit(NamedTuple):
-    """A stretch of a message that matches."""
+    """A stretch of the message at `position`, from the character at `start`."""
 
     position: int
-    span: range
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + _STEP + _OVERLAP
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,9 @@ class Search:
         assert self._match is not None
         text = self._text(hit.position)
         # With some of what follows, in case the match is at the very end of the stretch.
-        within = range(hit.span.start, min(hit.span.stop + _OVERLAP, len(text)))
+        within = range(hit.start, min(hit.stop + _OVERLAP, len(text)))
         passage, _ = best_passage(text, self._match.weights, limit, count, within)
+        # What is searched has blanks in places, so the same characters are taken from the original.
         start = text.find(words := passage.strip("…"), within.start, within.stop)
         original = plain_text(self._transcript[hit.position])[start : start + len(words)]
         while original and count(shown := passage.replace(words, original)) > limit:
@@ -94,20 +99,20 @@ class Search:
             return
         scores = self._match.scores + self._match.coverage()
         for row in best_first(scores, scores > 0, len(scores)):
-            position, start = map(int, self._index.rows[row])
-            if among(position):
-                yield Hit(position, range(start, start + _STEP + _OVERLAP))
+            hit = Hit(*self._index.rows[row].tolist())
+            if among(hit.position):
+                yield hit
 
     def _repeats(self, hit: Hit, better: Hit) -> bool:
         """Whether a stretch matches only where it overlaps a better one."""
-        distance = hit.span.start - better.span.start
+        distance = hit.start - better.start
         if hit.position != better.position or abs(distance) > _STEP or self._match is None:
             return False
         own = self._stretch(hit)[_OVERLAP:] if distance > 0 else self._stretch(hit)[:_STEP]
         return self._match.weights.keys().isdisjoint(terms(own))
 
     def _stretch(self, hit: Hit) -> str:
-        return self._text(hit.position)[hit.span.start : hit.span.stop]
+        return self._text(hit.position)[hit.start : hit.stop]
 
     def _text(self, position: int) -> str:
         if position not in self._texts:
@@ -118,7 +123,8 @@ class Search:
         """The kept index, with any newer messages added."""
         transcript = self._transcript
         # What follows the last round is not kept, as middleware may add it to one request alone.
-        kept = next(transcript.find("acrAC", range(len(transcript)), backwards=True), -1) + 1
+        last = transcript.last("acrAC", range(len(transcript)))
+        kept = 0 if last is None else last + 1
         key = transcript.key(kept)
         with _locks_lock:
             lock = _locks.setdefault(key, RLock())
@@ -131,13 +137,13 @@ class Search:
         if known and known.length == length:
             return known
         hits = [
-            Hit(position, range(start, start + _STEP + _OVERLAP))
+            Hit(position, start)
             for position in range(known.length if known else 0, length)
             if (size := len(self._text(position)))
             for start in range(0, max(size - _OVERLAP, 1), _STEP)
         ]
         texts = TextIndex.of(map(self._stretch, hits))
-        rows = np.array([(hit.position, hit.span.start) for hit in hits], np.int64).reshape(-1, 2)
+        rows = np.array(hits, np.int64).reshape(-1, 2)
         if known:
             texts, rows = TextIndex.join([known.texts, texts]), np.concatenate([known.rows, rows])
         return _Index(length, texts, rows)

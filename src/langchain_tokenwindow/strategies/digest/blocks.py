@@ -60,6 +60,10 @@ class Block:
     findings: list[tuple[Line, float]] = field(default_factory=list)
     decisions: list[tuple[Line, float]] = field(default_factory=list)
 
+    def is_start_of(self, past: Past, stop: int) -> bool:
+        """Whether all that it has read is still there, unedited, before `stop`."""
+        return self.stop <= stop and self.key == past.key(self.stop)
+
     def read(self, past: Past, stop: int, before: Sequence[Event]) -> None:
         """Read on up to `stop`. `before` is more output to tell routine lines by."""
         messages = past.evicted[self.stop : stop]
@@ -74,9 +78,8 @@ class Block:
     def nbytes(self) -> int:
         """About how much memory it holds."""
         events = self.events or ()
-        lines = (
-            len(self.calls) + 2 * _KEPT_OF_EACH + sum(len(e.sent) + len(e.lines) for e in events)
-        )
+        lines = len(self.calls) + len(self.findings) + len(self.decisions)
+        lines += sum(len(event.sent) + len(event.lines) for event in events)
         words = sum(len(event.vocabulary) + sum(map(len, event.words)) for event in events)
         return lines * _LINE_BYTES + words * _WORD_BYTES
 
@@ -85,6 +88,7 @@ class Blocks(list[Block]):
     """The newest blocks of `past.evicted`, oldest first."""
 
     nbytes = 0
+    """Summed once, as the memo is measured on every request."""
 
 
 def read_blocks(past: Past) -> Blocks:
@@ -96,12 +100,7 @@ def read_blocks(past: Past) -> Blocks:
     for start in starts:
         stop, detailed = min(start + BLOCK, cut), start in starts[-_DETAILED_BLOCKS:]
         block = known.get(start)
-        if (
-            block is None
-            or block.stop > stop
-            or block.key != past.key(block.stop)
-            or (detailed and block.events is None)
-        ):
+        if not (block and block.is_start_of(past, stop)) or (detailed and block.events is None):
             block = Block(start, start)
         if block.stop < stop:
             # An unfinished block may be too short to show what is routine.
@@ -137,9 +136,10 @@ def _decisions(events: Sequence[Event], before: Sequence[Event]) -> list[tuple[L
 
     def scored(event: Event) -> Iterator[tuple[float, Event, int]]:
         for index, score in enumerate(map(novelty, event.words)):
-            raised = score * _REASONING_WEIGHT
-            matters = raised >= _LEAST_DECISION and _REASONING.search(event.lines[index].lower())
-            yield raised if matters else score, event, index
+            could_count = score * _REASONING_WEIGHT >= _LEAST_DECISION  # Spares most a search.
+            if could_count and _REASONING.search(event.lines[index].lower()):
+                score *= _REASONING_WEIGHT
+            yield score, event, index
 
     best = (max(scored(event), key=itemgetter(0)) for event in events if not event.heading.tool)
     return [(line, score) for line, score in _best(best) if score >= _LEAST_DECISION]

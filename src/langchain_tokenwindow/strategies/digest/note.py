@@ -28,6 +28,7 @@ _PLAN, _FINDINGS, _DECISIONS, _CALLS, _NAMES = 0.4, 0.25, 0.1, 0.12, 0.3
 _CLEAR_FINDING, _POSSIBLE_FINDING = 0.2, 0.04
 _MOST_MISSES = 8  # Items that are too long for what is left, before a part gives up.
 _LEAST_ITEM_TOKENS = 3
+_BRIEF_LINE = 24  # In characters. A shorter line may be repeated: "OK" says something of each call.
 
 
 def digest_of(past: Past, start: int, tokens: int) -> str:
@@ -67,6 +68,7 @@ def _compose(past: Past, start: int, room: int) -> str:
 
     note_of = partial(write, calls, steps=len(plan), history_tools=past.history_tools)
     choice = _Choice(count, room - count(note_of([])))
+    # Each part has its share, in order of importance. The last three passes spend what is left.
     choice.add(sorted(plan, key=lambda step: is_finished(step.text)), _PLAN)
     choice.add(ranking.lasting(findings, _clear_score(findings)), _FINDINGS)
     choice.add(ranking.lasting(decisions), _DECISIONS)
@@ -142,8 +144,8 @@ class _Choice:
 def _identity(item: Item) -> Hashable:
     """What two items have in common if one makes the other needless."""
     if isinstance(item, Line):
-        brief = len(bare := without_margin(item.text)) < 24  # "OK" says something of each call.
-        return item if brief or item.source == "planned" else bare
+        bare = without_margin(item.text)
+        return item if len(bare) < _BRIEF_LINE or item.source == "planned" else bare
     return item if isinstance(item, Heading) else item.text
 
 

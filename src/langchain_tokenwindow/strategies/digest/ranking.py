@@ -22,6 +22,8 @@ _WORD_WEIGHT = 0.3  # Of a plain word that the agent or the user used, beside a 
 _LEAST_NAME_WEIGHT, _LEAST_LINE_WEIGHT = 0.02, 0.1  # Below these, tokens are better left unspent.
 _SHORT_RESULT = 8  # Lines. Each line of such a result is likely to be the answer.
 _MOST_NUMBERS = 20
+# Weight is divided by length. These are added to that, so that the shortest do not always win.
+_NAME_OVERHEAD, _LINE_OVERHEAD = 8, 20
 _SHORTEST_LINE = 12  # In bytes. A shorter line of a long text means little alone.
 
 
@@ -47,17 +49,15 @@ class Ranking:
         seen_at: dict[str, int] = {}
         for event in (*self.evicted, *self.kept):
             recency, returned = self._recency(event), event.names_returned
-            for names, weight in (
-                (event.names_written, recency * (_SENT if event.heading.tool else _SAID)),
-                # One of a long listing is unlikely to be the one.
-                (_without_series(returned), recency / (len(returned) ** 0.5 or 1)),
-            ):
-                for name in names:
-                    weights[name] += weight
-                    seen_at[name] = event.heading.position
+            for name in event.names_written:
+                weights[name] += recency * (_SENT if event.heading.tool else _SAID)
+                seen_at[name] = event.heading.position
+            for name in _without_series(returned):  # In a long listing, each matters less.
+                weights[name] += recency / len(returned) ** 0.5
+                seen_at[name] = event.heading.position
         asked = names_in("\n".join(lines_of(self.question)))
         worth = {
-            name: weight / (len(name) + 8)
+            name: weight / (len(name) + _NAME_OVERHEAD)
             for name, weight in weights.items()
             if weight >= _LEAST_NAME_WEIGHT and seen_at[name] < self.cut and name not in asked
         }
@@ -68,15 +68,15 @@ class Ranking:
         interests = self._interests()
         weights: dict[str, float] = defaultdict(float)
         latest: dict[str, Line] = {}
-        for event in filter(lambda event: event.heading.tool, self.evicted):
-            recency, own = self._recency(event), _line_weights(event, interests)
-            for line in map(event.line, sorted(own)):
+        for call in self._calls():
+            recency, by_order = self._recency(call), _line_weights(call, interests)
+            for line in map(call.line, sorted(by_order)):
                 bare = without_margin(line.text)
-                weights[bare] += recency * own[line.order]
+                weights[bare] += recency * by_order[line.order]
                 latest[bare] = line
         in_view = {without_margin(text) for e in self.kept for text in (*e.sent, *e.lines)}
         worth = {
-            bare: weight / (_size(bare) + 20) ** 0.5
+            bare: weight / (_size(bare) + _LINE_OVERHEAD) ** 0.5
             for bare, weight in weights.items()
             if weight >= _LEAST_LINE_WEIGHT and bare not in in_view
         }
@@ -99,9 +99,12 @@ class Ranking:
                 uses[name] += 0 if name.isdigit() else self._recency(event)
         written = (line for event in self.kept for line in event.written)
         [words] = words_of([" ".join([*lines_of(self.question), *written])])
-        results = (event.vocabulary & words for event in self.evicted if event.heading.tool)
+        results = (call.vocabulary & words for call in self._calls())
         by_word = {w: _WORD_WEIGHT / n for w, n in Counter(chain.from_iterable(results)).items()}
         return by_word | {name: use / (1 + use) for name, use in uses.items()}
+
+    def _calls(self) -> Iterator[Event]:
+        return (event for event in self.evicted if event.heading.tool)
 
     def _recency(self, event: Event) -> float:
         return 1 / (1 + max(self.cut - event.heading.position, 0) / _IN_PLAY_HALF_AGE)

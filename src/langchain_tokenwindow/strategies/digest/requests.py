@@ -64,9 +64,10 @@ def _candidates(past: Past) -> tuple[dict[int, str], list[int]]:
     """Each distinct request that is not in view, by position and best first, and the main ones."""
     transcript, cut = past._transcript, len(past.evicted)
     text_at = cache(lambda position: plain_text(transcript[position]))
-    first_call = next(transcript.find("cr", range(min(cut, _FROM_START))), -1)
+    first_call = transcript.first("cr", range(min(cut, _FROM_START)))
     newest = list(islice(_tasks_before(transcript, cut), _MOST_TASKS))
-    first = list(_tasks_before(transcript, first_call + 1)) or newest[-1:]
+    earliest = [] if first_call is None else list(_tasks_before(transcript, first_call + 1))
+    first = earliest or newest[-1:]
     tasks = [*first, *newest]
     # The tool work that these lead to is in view, or is still to come.
     pending = _turns_without_tools(transcript, cut)
@@ -97,12 +98,11 @@ def _tasks_before(transcript: Transcript, stop: int) -> Iterator[list[int]]:
     The newest comes first, both among the tasks and within each.
     """
     start = max(stop - _FROM_CUT, 0)
-
-    def last(kinds: str, before: int) -> int:
-        return next(transcript.find(kinds, range(start, before), backwards=True), -1)
-
-    while (stop := last("u", last("cr", stop))) >= 0:
-        yield [stop, *_turns_without_tools(transcript, stop)]
+    while (work := transcript.last("cr", range(start, stop))) is not None:
+        if (asked := transcript.last("u", range(start, work))) is None:
+            return
+        yield [asked, *_turns_without_tools(transcript, asked)]
+        stop = asked
 
 
 def _turns_without_tools(transcript: Transcript, stop: int) -> list[int]:
