@@ -27,7 +27,7 @@ BLOCK = 64
 _BLOCKS = 32  # How far back the note reaches.
 _DETAILED_BLOCKS = 4  # Older ones keep only their calls, plan, decisions and unusual lines.
 _KEPT_OF_EACH = 12  # Findings, and decisions, for each block.
-_LINE_BYTES, _WORD_BYTES = 700, 120
+_LINE_BYTES, _WORD_BYTES = 400, 100
 # Words that make a sentence likelier to be a decision. One without them can still be chosen.
 _REASONING = re.compile(
     r"\b(?:because|instead|deci[ds]|cho(?:ose|se)|cause|must|confirm|conclu|ruled? out"

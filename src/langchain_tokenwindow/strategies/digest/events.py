@@ -84,7 +84,7 @@ class Event:
 
     heading: Heading
     lines: Sequence[str] = ()
-    words: Sequence[Words] = ()
+    words: Sequence[Collection[str]] = ()
     vocabulary: Words = frozenset()
     sent: Sequence[str] = ()
     unusual: dict[int, float] = field(default_factory=dict)
@@ -214,7 +214,8 @@ def _call_event(position: int, call: Call, result: str, failed: bool) -> Event:
         kept = sorted({*ends_of(range(len(lines)), _MOST_LINES), *unusual})
         lines, words = [lines[index] for index in kept], [words[index] for index in kept]
         unusual = {kept.index(index): score for index, score in unusual.items()}
-    return Event(heading, lines, words, vocabulary, sent, unusual)
+    # The words are kept as tuples, which take a fraction of the memory of sets.
+    return Event(heading, lines, list(map(tuple, words)), vocabulary, sent, unusual)
 
 
 def _in_brief(arguments: Mapping[str, str]) -> str:

@@ -126,7 +126,7 @@ def _matches(call: Event, interests: Mapping[str, float]) -> dict[int, float]:
     names, counts = interests.keys() & call.names_returned, call.telling_words
     if wanted := (interests.keys() & counts.keys()) - names:
         for index, words in enumerate(call.words):
-            if found := words & wanted:
+            if found := wanted.intersection(words):
                 shares[index] = [interests[word] / counts[word] for word in found]
     for name in names:
         for index in (indexes := call.lines_naming(name)):

@@ -7,7 +7,7 @@ header that every result has.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import chain
 from math import fsum, log
 from string import ascii_uppercase, digits, punctuation
@@ -53,12 +53,12 @@ def unusual_lines(lines: Sequence[str], words: Sequence[Words]) -> dict[int, flo
     return {index: _TYPICAL + rarities[index] - usual for index in rarest[:_CANDIDATES]}
 
 
-def novelty_among(texts: Sequence[Words]) -> Callable[[Words], float]:
+def novelty_among(texts: Sequence[Words]) -> Callable[[Collection[str]], float]:
     """A function that says how rare a line's words are among these texts' words, from 0 to 1."""
     counts = Counter(chain.from_iterable(texts))
     rarity = [1.0, *((1 - log(n, len(texts) + 1)) ** 2 for n in range(1, len(texts) + 1))]
 
-    def novelty(words: Words) -> float:
+    def novelty(words: Collection[str]) -> float:
         return fsum([rarity[counts[word]] for word in words]) / (len(words) + _SHORT_LINE)
 
     return novelty
