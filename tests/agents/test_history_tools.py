@@ -16,6 +16,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from langchain_tokenwindow import TokenWindow, Truncate
+from langchain_tokenwindow.adapters.agents.answers import _waiting
 from langchain_tokenwindow.middleware import HistoryTools, TokenWindowMiddleware
 from langchain_tokenwindow.strategies.relevance.bm25 import TextIndex
 from tests.providers.helpers import Providers
@@ -318,11 +319,14 @@ def test_nor_does_a_reply_that_is_chosen_from_several(server):
     assert "ana@x.org" not in answer
 
 
-async def test_a_plain_graph_gets_them_too(server):
-    def conversation(state):
-        return redacted(state["messages"])
+def plain_graph(server, prepare, *, is_told=False, **options):
+    """A graph whose node calls the model with `prepare(messages)`."""
 
-    history = HistoryTools(TokenWindow(max_input_tokens=BUDGET), messages=conversation)
+    def conversation(state):
+        return prepare(state["messages"])
+
+    window = TokenWindow(max_input_tokens=BUDGET)
+    history = HistoryTools(window, messages=conversation if is_told else None)
     model = history.bind_tools(server.openai(), [lookup])
 
     async def call_model(state):
@@ -330,11 +334,36 @@ async def test_a_plain_graph_gets_them_too(server):
 
     graph = StateGraph(MessagesState).add_node(call_model).add_edge(START, "call_model")
     graph.add_node("tools", ToolNode([lookup, *history.tools])).add_edge("tools", "call_model")
-    graph.add_conditional_edges("call_model", tools_condition)
-    script(server, search("address"))
-    result = await graph.compile().ainvoke({"messages": task("The address is ana@x.org")})
-    assert "The address is [X]" in result["messages"][-2].text
+    return graph.add_conditional_edges("call_model", tools_condition).compile(**options)
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+async def test_a_plain_graph_gets_them_too_and_they_read_what_its_node_sends(server, is_told):
+    graph = plain_graph(server, lambda messages: redacted(messages[1:]), is_told=is_told)
+    script(server, [search("address"), read(2)])
+    result = await graph.ainvoke({"messages": ["Unsent.", *task("The address is ana@x.org")]})
+    assert all("The address is [X]" in message.text for message in result["messages"][-3:-1])
     assert offered(server.calls[0]) == ["lookup", *BOTH] and "read_history" in server.calls[0].text
+
+
+@pytest.mark.parametrize(
+    ("prepare", "is_told", "expected"),
+    [
+        (lambda messages: [SystemMessage("Hi."), *messages], False, "is ana@x.org"),
+        (redacted, True, "is [X]"),
+        (redacted, False, "Make it again"),
+    ],
+)
+async def test_a_plain_graph_that_is_resumed_elsewhere_leaks_nothing(
+    server, prepare, is_told, expected
+):
+    graph = plain_graph(
+        server, prepare, is_told=is_told, checkpointer=InMemorySaver(), interrupt_before=["tools"]
+    )
+    script(server, search("address"))
+    await graph.ainvoke({"messages": task("The address is ana@x.org")}, THREAD)
+    _waiting.clear()
+    assert expected in (await graph.ainvoke(None, THREAD))["messages"][-2].text
 
 
 def test_an_agent_that_reads_twelve_files_reads_each_once(server):

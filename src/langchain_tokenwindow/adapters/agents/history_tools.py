@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.prebuilt import ToolRuntime
 
+from langchain_tokenwindow.adapters.agents.answers import take_answer, was_sent_other_than
 from langchain_tokenwindow.adapters.agents.history import READ, SEARCH, History, calling_reply
 from langchain_tokenwindow.adapters.agents.model import ANSWERS, AgentStep, agent_model
 from langchain_tokenwindow.models.chains import Step
@@ -33,7 +34,7 @@ _READ = {
     },
     "required": ["ref"],
 }
-_CHANGED = "This call was changed after it was made, and cannot be answered. Make it again: {}"
+_UNANSWERED = "This call was changed or interrupted, and cannot be answered. Make it again: {}"
 
 
 class HistoryTools:
@@ -45,6 +46,7 @@ class HistoryTools:
         window: How to fit. By default, to the model's own limits, with a `Digest`.
         messages: Gives the conversation, from the graph's state; by default its `messages`. If the
             node redacts or filters them before it calls the model, pass the function that does so.
+            A call can then be answered even after it is edited, or resumed in another process.
 
     Raises:
         TypeError: If `window` is not a `TokenWindow`.
@@ -61,7 +63,7 @@ class HistoryTools:
         if window is not None and not isinstance(window, TokenWindow):
             raise TypeError(f"window must be a TokenWindow, not {type(window).__name__}.")
         self.window: TokenWindow = window or TokenWindow()
-        self._messages = messages or _messages_of
+        self._messages = messages
 
     @property
     def tools(self) -> list[BaseTool]:
@@ -91,16 +93,20 @@ class HistoryTools:
 
     def _answer(self, name: str, arguments: dict[str, Any], runtime: ToolRuntime[Any, Any]) -> str:
         state = runtime.state
-        messages = as_messages(self._messages(state))
+        messages = as_messages((self._messages or _messages_of)(state))
         at = calling_reply(messages, runtime.tool_call_id)
         receipt = {} if at is None else receipt_of(messages[at])
         private = state.get(RECEIPT) if isinstance(state, Mapping) else None
         if (answers := (private or {}).get(ANSWERS, ())) or receipt.get(ANSWERS):
             # The model was sent other messages than the state has, so those must not be read.
             found = (text for *call, text in answers if call == [name, arguments])
-            return next(found, _CHANGED.format(arguments))
-        history = History(Request.of(messages[:at]).transcript, receipt, self.window)
-        return history.answer(name, arguments)
+            return next(found, _UNANSWERED.format(arguments))
+        if answer := take_answer(receipt, runtime.tool_call_id, name, arguments):
+            return answer
+        transcript = Request.of(messages[:at]).transcript
+        if self._messages is None and was_sent_other_than(transcript, receipt):
+            return _UNANSWERED.format(arguments)
+        return History(transcript, receipt, self.window).answer(name, arguments)
 
 
 def _tool(name: str, schema: dict[str, Any], function: Callable[..., str]) -> BaseTool:

@@ -9,6 +9,7 @@ from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
+from langchain_tokenwindow.adapters.agents.answers import answer_ahead
 from langchain_tokenwindow.adapters.agents.history import NAMES, History, shortened_positions
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step, bound_model, rebuild, steps
@@ -149,9 +150,11 @@ class AgentModel(Runnable[LanguageModelInput, Any]):
         """
         step = self.step
         calls = [call for call in reply.tool_calls if call["name"] in NAMES]
-        if not calls or step.history is None or step.state is None:
+        if not calls or step.history is None:
             return
-        if Request.of(step.messages).transcript[:] != request.transcript[:]:
+        if step.state is None:
+            answer_ahead(request.transcript, reply, step.window)
+        elif Request.of(step.messages).transcript[:] != request.transcript[:]:
             reply.response_metadata[RECEIPT][ANSWERS] = True  # In case that write is discarded.
             history = History(request.transcript, receipt_of(reply), step.window)
             step.state[ANSWERS] = step.state.get(ANSWERS, []) + [
