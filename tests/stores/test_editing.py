@@ -1,13 +1,15 @@
 """Rewinding, forking, deleting and replacing turns. test_model.py tries them at random."""
 
+import json
 from datetime import UTC, datetime, timedelta, timezone
 from uuid import uuid4
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_tokenwindow.stores import InMemoryStore, StoreError, positions
+from langchain_tokenwindow.stores import InMemoryStore, StoreError, open_store, positions
 from tests.stores.helpers import turn, turns_in
+from tests.support.databases import Redis, server_or_skip
 
 
 def calls(*names):
@@ -84,7 +86,7 @@ def test_finding_a_recent_id_reads_only_the_end(monkeypatch):
     rows, read = [], store._backend.read
     monkeypatch.setattr(store._backend, "read", lambda *a: rows.extend(read(*a).rows) or read(*a))
     assert store.locate("chat", "4990") == 4990
-    assert len(rows) < 50
+    assert min(int(json.loads(row.body)["id"]) for row in rows) > 4950
 
 
 def test_a_search_starts_over_if_another_worker_edits_meanwhile(monkeypatch):
@@ -119,6 +121,38 @@ def test_a_fork_is_a_conversation_of_its_own(store):
             store.fork("copy", taken)
     with pytest.raises(ValueError, match="no conversation 'chat'"):
         store.fork("chat", "other")
+
+
+@pytest.mark.parametrize("at", [100, 600])
+def test_a_long_conversation_is_searched_forked_and_shortened_whole(own_store, at):
+    messages = [HumanMessage(f"Message {n}", id=f"id {n}") for n in range(900)]
+    epoch = own_store.append("chat", messages)
+    keys = own_store.read("chat").keys
+    for covers in (1, at, at + 1, 900):
+        own_store.put_derived(
+            "chat", epoch, {f"to {covers}": b"x"}, covers=covers, key=keys[covers]
+        )
+    names = [f"to {covers}" for covers in (1, at, at + 1, 900)]
+
+    own_store.fork("chat", "copy", f"id {at}")
+    own_store.append("copy", ["New"])
+    copy = own_store.read("copy")
+    assert copy.messages == [*messages[:at], HumanMessage("New")]
+    assert copy.keys[:-1] == keys[: at + 1] and copy.epoch != epoch
+    assert own_store.get_notes("copy", copy.epoch, names) == [b"x", b"x", None, None]
+
+    own_store.delete_turn("chat", "id 1")
+    left = own_store.read("chat")
+    assert left.messages == [messages[0], *messages[2:]] and set(left.keys) & {*keys} == {*keys[:2]}
+    assert own_store.get_notes("chat", epoch, names) == [b"x", None, None, None]
+
+
+def test_redis_forks_where_the_server_will_not_copy():
+    without_copy = server_or_skip(Redis, options=["--rename-command", "COPY", ""])
+    with without_copy as server, open_store(server.url) as store:
+        store.append("chat", turn(1))
+        store.fork("chat", "copy")
+        assert store.read("copy").messages == turn(1)
 
 
 def test_a_plain_note_covers_the_conversation_as_it_then_was(store):

@@ -96,6 +96,10 @@ class Backend(ABC):
         """Read `rows[start:stop]`."""
 
     @abstractmethod
+    def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
+        """The positions from `start` up to `stop` of the messages whose bodies hold the text."""
+
+    @abstractmethod
     def write(
         self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
     ) -> Header | None:

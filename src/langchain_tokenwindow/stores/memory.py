@@ -1,6 +1,5 @@
 """Conversations in this process's memory."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from threading import RLock
 from typing import Any, NamedTuple
@@ -70,7 +69,7 @@ class _Conversation:
 class _MemoryBackend(Backend):
     def __init__(self, conversations: dict[str, _Conversation]) -> None:
         self._conversations = conversations
-        self._by_owner: dict[str, set[str]] = {}
+        self._by_owner: dict[str, dict[str, _Conversation]] = {}
         self._lock = RLock()  # The garbage collector may close a stream, and so re-enter.
         for slot, kept in conversations.items():
             self._set_owner(slot, kept.owner)
@@ -92,6 +91,10 @@ class _MemoryBackend(Backend):
             before = kept.token_before(range(length)[start:].start)
             return Rows(kept.epoch, length, kept.owner, before, tuple(kept.rows[start:stop]))
 
+    def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
+        rows = enumerate(self.read(slot, start, stop).rows, start)
+        return [position for position, row in rows if text in row.body]
+
     def write(
         self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
     ) -> Header | None:
@@ -100,7 +103,7 @@ class _MemoryBackend(Backend):
             if kept is None:
                 return None
             if remove is not None:
-                moved = [row._replace(token=write.token) for row in kept.rows[remove.stop :]]
+                moved = [Row(write.token, time, body) for _, time, body in kept.rows[remove.stop :]]
                 kept.rows[remove.start :] = moved
                 kept.notes = kept.notes_within(remove.start)
             kept.rows += rows
@@ -127,7 +130,7 @@ class _MemoryBackend(Backend):
 
     def find(self, before: float, owner: str | None) -> list[str]:
         with self._lock:
-            return [s for s in self._slots(owner) if self._conversations[s].updated < before]
+            return [slot for slot, kept in self._of(owner).copy().items() if kept.updated < before]
 
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
         removed = []
@@ -142,9 +145,8 @@ class _MemoryBackend(Backend):
 
     def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
         with self._lock:
-            listed = [
-                kept for slot in self._slots(owner) if (kept := self._conversations[slot]).rows
-            ]
+            # From the last created, so that few displace those already found to be the newest.
+            listed = [kept for kept in [*self._of(owner).values()][::-1] if kept.rows]
             return [kept.header() for kept in newest_first(listed, limit, offset)]
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
@@ -177,15 +179,15 @@ class _MemoryBackend(Backend):
             return None
         return kept if kept.token_before(expected.length) == expected.token else None
 
-    def _slots(self, owner: str | None) -> Iterable[str]:
-        return list(self._conversations if owner is None else self._by_owner.get(owner, ()))
+    def _of(self, owner: str | None) -> dict[str, _Conversation]:
+        return self._conversations if owner is None else self._by_owner.get(owner, {})
 
     def _set_owner(self, slot: str, owner: str | None) -> None:
         kept = self._conversations[slot]
         if kept.owner in self._by_owner:
-            self._by_owner[kept.owner].discard(slot)
+            self._by_owner[kept.owner].pop(slot, None)
             if not self._by_owner[kept.owner]:
                 del self._by_owner[kept.owner]
         kept.owner = owner
         if owner is not None:
-            self._by_owner.setdefault(owner, set()).add(slot)
+            self._by_owner.setdefault(owner, {})[slot] = kept

@@ -13,7 +13,7 @@ from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.turns import inline_results, opens_turn
 
 _BLOCK = 32
-_LONGEST_READ = 4096
+_LONGEST_SEARCH = 4096  # Redis serves nobody else during one.
 
 
 class ChangedError(Exception):
@@ -28,8 +28,7 @@ class Snapshot:
 
     def __init__(self, backend: Backend, session_id: str) -> None:
         self._backend, self._session_id, self._slot = backend, session_id, label(session_id)
-        self._last = backend.read(self._slot, -_BLOCK, FAR)
-        self.epoch, self.length, self.owner, _, rows = self._last
+        self.epoch, self.length, self.owner, _, rows = backend.read(self._slot, -_BLOCK, FAR)
         if len(rows) != min(self.length, _BLOCK):
             raise missing_messages(backend)
         self.prefix = Prefix(self.epoch, self.length, rows[-1].token if rows else "")
@@ -96,15 +95,17 @@ class Snapshot:
         return position
 
     def _find(self, message_id: str) -> int:
-        """Search from the end in growing reads, decoding only the bodies that mention the id."""
+        """Search from the end, a part at a time. Only bodies that mention the id are read."""
         mention = to_bytes(json.dumps(message_id, ensure_ascii=False))
-        stop, rows = self.length, self._last.rows
-        while rows:
-            for position, row in zip(reversed(range(stop)), reversed(rows), strict=False):
-                if mention in row.body and decode(row.body).id == message_id:
+        stop, size = self.length, _BLOCK
+        while stop:
+            start = max(stop - size, 0)
+            for position in sorted(self._backend.search(self._slot, mention, start, stop))[::-1]:
+                if self._message(position).id == message_id:
+                    self._check_unchanged()
                     return position
-            stop -= len(rows)
-            rows = self._read(max(stop - min(4 * len(rows), _LONGEST_READ), 0), stop)
+            stop, size = start, min(4 * size, _LONGEST_SEARCH)
+        self._check_unchanged()
         raise ValueError(
             f"Conversation {self._session_id!r:.80} has no message with the id {message_id!r:.80}. "
             "To name a message by its position, pass an integer."
@@ -119,12 +120,15 @@ class Snapshot:
 
     def _read(self, start: int, stop: int) -> tuple[Row, ...]:
         rows = self._backend.read(self._slot, start, stop).rows
-        now = self._backend.read(self._slot, self.length, self.length)
-        if (now.epoch, min(now.length, self.length), now.token_before) != self.prefix:
-            raise ChangedError
+        self._check_unchanged()
         if len(rows) != stop - start:
             raise missing_messages(self._backend)
         return rows
+
+    def _check_unchanged(self) -> None:
+        now = self._backend.read(self._slot, self.length, self.length)
+        if (now.epoch, min(now.length, self.length), now.token_before) != self.prefix:
+            raise ChangedError
 
 
 def missing_messages(backend: Backend) -> StoreError:

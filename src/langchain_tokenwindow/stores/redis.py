@@ -103,6 +103,9 @@ class RedisBackend(Backend, ForkAware):
         rows = tuple(_row(value, epoch) for value in values)
         return Rows(epoch, length, to_text(owner) or None, before.decode(), rows)
 
+    def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
+        return list(self._script(scripts.SEARCH, [slot], text, start, stop))
+
     def write(
         self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
     ) -> Header | None:

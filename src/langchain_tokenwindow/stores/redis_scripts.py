@@ -28,6 +28,14 @@ local function is_as_expected(at)
     local count = tonumber(ARGV[at + 1])
     return epoch == ARGV[at] and count <= length and token_before(count) == ARGV[at + 2]
 end
+local function batches(start, stop)  -- A command costs far more than one more field in it.
+    return function()
+        local first, fields = start, {}
+        start = math.min(start + 256, stop)
+        for seq = first, start - 1 do fields[#fields + 1] = string.format('%d', seq) end
+        if first < stop then return first, fields end
+    end
+end
 """
 
 # Each position has a field that names the notes which cover up to it, so that a rewind finds them
@@ -41,6 +49,21 @@ local function index_notes(hash, covers, names)
 end
 local function delete_note(name)
     redis.call('HDEL', key, 'note:' .. name, 'rank:' .. name, 'covers:' .. name)
+end
+local function delete_notes_after(start)
+    for _, fields in batches(start + 1, length + 1) do
+        for i, covers in ipairs(fields) do fields[i] = 'covering:' .. covers end
+        for i, names in ipairs(redis.call('HMGET', key, unpack(fields))) do
+            if names then
+                for name in string.gmatch(names, '%S+') do
+                    if tonumber(redis.call('HGET', key, 'covers:' .. name) or 0) > start then
+                        delete_note(name)
+                    end
+                end
+                redis.call('HDEL', key, fields[i])
+            end
+        end
+    end
 end
 local function notes_by_covers()
     local found = {}
@@ -77,6 +100,30 @@ local function create(i, slot, session_id, token, now)
         'slot', slot, 'session_id', session_id, 'epoch', token, 'length', 0, 'updated', now)
     redis.call('SET', KEYS[i + 1], '2')
 end
+local function remove(start, stop, token)
+    delete_notes_after(start)
+    for first, fields in batches(stop, length) do
+        local moved = {{}}
+        for i, value in ipairs(redis.call('HMGET', key, unpack(fields))) do
+            local place = string.format('%d', first + i - 1 - (stop - start))
+            if value then
+                local _, old = string.find(value, '^%x+ ')
+                moved[#moved + 1] = place
+                moved[#moved + 1] = token .. (old and string.sub(value, old) or '  ' .. value)
+            else
+                redis.call('HDEL', key, place)
+            end
+        end
+        if moved[1] then redis.call('HSET', key, unpack(moved)) end
+    end
+    for _, fields in batches(length - (stop - start), length) do
+        redis.call('HDEL', key, unpack(fields))
+    end
+    length = length - (stop - start)
+end
+local function set_length()
+    redis.call('HSET', key, 'length', length, 'last_token', token_before(length))
+end
 local function index_owner(hash, command)
     local found = redis.call('HMGET', hash, 'owner_label', 'slot', 'length', 'updated')
     if ARGV[1] == '' or not found[1] then return end
@@ -98,6 +145,16 @@ end
 return reply"""
 """Takes a start and a stop."""
 
+SEARCH = f"""{_READING}
+local found = {{}}
+for first, fields in batches(tonumber(ARGV[3]), tonumber(ARGV[4])) do
+    for i, value in ipairs(redis.call('HMGET', key, unpack(fields))) do
+        if value and string.find(value, ARGV[2], 1, true) then found[#found + 1] = first + i - 1 end
+    end
+end
+return found"""
+"""Takes a text, a start and a stop."""
+
 # A client that loses the reply sends the command again. The receipt makes that harmless.
 WRITE = f"""{_WRITING}
 local token, now = ARGV[4], ARGV[5]
@@ -105,31 +162,12 @@ if redis.call('HEXISTS', key, 'receipt:' .. token) == 1 then return cjson.encode
 if ARGV[6] ~= '' and not is_as_expected(6) then return false end
 if epoch then upgrade() else create(1, ARGV[2], ARGV[3], token, now) end
 redis.call('HSET', key, 'receipt:' .. token, '', 'updated', now)
-local start, stop = math.min(tonumber(ARGV[9]), length), math.min(tonumber(ARGV[10]), length)
-for seq = start, length - 1 do
-    local moved = seq + stop - start < length and redis.call('HGET', key, seq + stop - start)
-    if moved then
-        redis.call('HSET', key, seq, token .. (string.match(moved, '^%x+( .*)') or '  ' .. moved))
-    else
-        redis.call('HDEL', key, seq)
-    end
-    local covering = 'covering:' .. (seq + 1)
-    local names = redis.call('HGET', key, covering)
-    if names then
-        for name in string.gmatch(names, '%S+') do
-            if tonumber(redis.call('HGET', key, 'covers:' .. name) or 0) > start then
-                delete_note(name)
-            end
-        end
-        redis.call('HDEL', key, covering)
-    end
-end
-length = length - (stop - start)
+remove(math.min(tonumber(ARGV[9]), length), math.min(tonumber(ARGV[10]), length), token)
 for i = 11, #ARGV do
     redis.call('HSET', key, length, ARGV[i])
     length = length + 1
 end
-redis.call('HSET', key, 'length', length, 'last_token', token_before(length))
+set_length()
 index_owner(key)
 return cjson.encode(header(key))"""
 """Takes a write (4 values), a condition (3), the start and stop to remove, and the messages."""
@@ -183,7 +221,21 @@ local function import(i, fields, first)
 end
 """
 
-COPY = f"{_COPYING}return import(3, export(6), 1)"
+# For most of a conversation, it is far quicker to have the server copy the hash and then trim it.
+# That needs Redis 6.2, and no messages from format 1, which come first and lack their tokens.
+COPY = f"""{_COPYING}
+local count = tonumber(ARGV[9])
+local can_clone = 2 * count > length and key == KEYS[1] and is_as_expected(6)
+    and string.find(redis.call('HGET', key, 0) or '', '^%x') and hash_of(3) == KEYS[3]
+if not (can_clone and redis.pcall('COPY', key, KEYS[3]) == 1) then
+    return import(3, export(6), 1)
+end
+key = KEYS[3]
+create(3, ARGV[2], ARGV[3], ARGV[4], ARGV[5])
+remove(count, length)
+set_length()
+index_owner(key)
+return true"""
 """Takes two conversations, then a write (4 values), a condition (3) and a length."""
 
 EXPORT = f"{_COPYING}return export(2)"

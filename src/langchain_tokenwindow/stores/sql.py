@@ -35,6 +35,9 @@ _READ = f"""
     WHERE epoch = (SELECT epoch {_THIS})
       AND seq >= (SELECT {_START} {_THIS})
       AND seq < (SELECT :stop + CASE WHEN :stop < 0 THEN message_count ELSE 0 END {_THIS})"""
+_SEARCH = f"""
+    SELECT seq FROM tokenwindow_messages
+    WHERE epoch = (SELECT epoch {_THIS}) AND seq >= :start AND seq < :stop AND {{place}} > 0"""
 
 _LOCK = """
     UPDATE tokenwindow_conversations SET message_count = message_count
@@ -58,11 +61,19 @@ _CUT = (
     "DELETE FROM tokenwindow_notes WHERE epoch = :epoch AND covers > :start",
     "DELETE FROM tokenwindow_messages WHERE epoch = :epoch AND seq >= :start AND seq < :stop",
 )
-# By way of negative positions, since the primary key is checked after each row.
-_MOVE_UP = (
+# The primary key is checked after each row, so one UPDATE cannot move them. SQLite goes by way of
+# negative positions. PostgreSQL would write each row twice for that, so it deletes all of them,
+# which the sort makes sure of, and inserts them again.
+_MOVE_UP_IN_SQLITE = (
     "UPDATE tokenwindow_messages SET seq = -seq WHERE epoch = :epoch AND seq >= :stop",
     """UPDATE tokenwindow_messages SET seq = -seq - :stop + :start, token = :token
         WHERE epoch = :epoch AND seq < 0""",
+)
+_MOVE_UP_IN_POSTGRES = (
+    """WITH moved AS (
+            DELETE FROM tokenwindow_messages WHERE epoch = :epoch AND seq >= :stop RETURNING *)
+        INSERT INTO tokenwindow_messages
+        SELECT epoch, seq - :stop + :start, body, :token, created FROM moved ORDER BY seq""",
 )
 _UPDATE = f"""{_CREATE}
     VALUES (:slot, :session_id, :token, 0, :now, :owner, :owner_label, :title, NULL)
@@ -103,6 +114,8 @@ _NOTES_AT_ONCE = 500
 class SQLBackend(Backend):
     """Conversations in the tables of `schema.py`. Subclasses supply the connection."""
 
+    _postgres = False
+
     @abstractmethod
     def _run(self, work: Callable[[Connection], T], *, write: bool = False) -> T:
         """Call `work`, in one transaction if it writes. It may be retried after a rollback."""
@@ -115,6 +128,12 @@ class SQLBackend(Backend):
         rows = tuple(Row(token, created, bytes(body)) for _, token, created, body, _ in found[1:])
         return Rows(epoch, length, _text(owner), token_before or "", rows)
 
+    def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
+        place = "position(:text IN body)" if self._postgres else "instr(body, :text)"
+        sql = _SEARCH.format(place=place)
+        found = self._run(lambda db: db.run(sql, slot=slot, text=text, start=start, stop=stop))
+        return [position for (position,) in found]
+
     def write(
         self, write: Write, rows: list[Row], expected: Prefix | None, remove: range | None
     ) -> Header | None:
@@ -125,7 +144,7 @@ class SQLBackend(Backend):
                 if length is None:
                     return None
                 removed = range(length)[remove.start : remove.stop]
-                _cut(db, expected.epoch, removed, length, write.token)
+                self._cut(db, expected.epoch, removed, length, write.token)
                 values["added"] -= len(removed)
                 if not rows:
                     values["token"] = _token_before(db, expected.epoch, length - len(removed))
@@ -213,6 +232,11 @@ class SQLBackend(Backend):
 
         self._run(work, write=True)
 
+    def _cut(self, db: Connection, epoch: str, removed: range, length: int, token: str) -> None:
+        move_up = _MOVE_UP_IN_POSTGRES if self._postgres else _MOVE_UP_IN_SQLITE
+        for sql in _CUT + (move_up if removed.stop < length else ()):
+            db.run(sql, epoch=epoch, start=removed.start, stop=removed.stop, token=token)
+
 
 def _lock(db: Connection, slot: str, expected: Prefix) -> int | None:
     """Lock a conversation and give its length, or `None` if it is not as expected."""
@@ -227,11 +251,6 @@ def _token_before(db: Connection, epoch: str, position: int) -> str | None:
         return ""
     found = db.run(_TOKEN, epoch=epoch, length=position)
     return found[0][0] if found else None
-
-
-def _cut(db: Connection, epoch: str, removed: range, length: int, token: str) -> None:
-    for sql in _CUT + (_MOVE_UP if removed.stop < length else ()):
-        db.run(sql, epoch=epoch, start=removed.start, stop=removed.stop, token=token)
 
 
 def _for_owner(db: Connection, sql: str, owner: str | None, **values: Any) -> list[Any]:
