@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
 
-from langchain_tokenwindow import InMemoryStore
+from langchain_tokenwindow import InMemoryStore, TokenWindow, WindowedChatHistory
 from langchain_tokenwindow.usage import Price, timeline
 from langchain_tokenwindow.window.bar import COLOURS
 
@@ -129,7 +129,36 @@ def test_a_reply_with_only_usage_or_only_a_receipt_is_still_a_call():
     first, second = rows(parsed([bare, AIMessage("An example reply"), unbilled]))
     assert first[3:8] == ["1,000", "", "", "50", "$0.00018"]
     assert second[3:8] == ["1,000", "2,000", "", "", "≥ $0.00015"]
-    assert "No reply has a receipt or usage." in texts(parsed([HumanMessage("Hello")]))
+    assert "No reply has a receipt or usage." in texts(parsed([HumanMessage("Hello")]))[-1]
+
+
+@pytest.mark.parametrize("model", ["gpt-4o-mini", "gpt-4o-mini@1a2b3c4d"])
+def test_a_stopped_reply_is_priced_by_the_model_on_its_receipt(model):
+    receipt = {"tokens": 1000, "model": model}
+    stopped = AIMessage("Wel", response_metadata={"tokenwindow": receipt})
+    assert rows(parsed([stopped]))[0][7] == "≥ $0.00015"
+
+
+def test_a_windowed_history_is_drawn_whole():
+    window = TokenWindow("gpt-4o-mini", max_input_tokens=60)
+    history = WindowedChatHistory("ana", window)
+    history.add_messages([HumanMessage("Go on."), reply()] * 30)
+    assert len(history.messages) < 20
+    assert len(rows(parsed(history))) == 30
+
+
+def test_a_fit_and_a_png_are_refused_with_the_way_out(tmp_path):
+    with pytest.raises(TypeError, match="A Fit shows itself"):
+        timeline(TokenWindow("gpt-4o").fit("Hello"))
+    with pytest.raises(ValueError, match=r"\.html or \.svg"):
+        timeline(CHAT).save(tmp_path / "run.PNG")
+
+
+def test_a_long_title_is_wrapped():
+    assert texts(parsed(CHAT, title="many words " * 9))[:2] == [
+        " ".join(["many words"] * 5),
+        " ".join(["many words"] * 4),
+    ]
 
 
 def test_a_model_without_a_price_says_so_until_it_is_given_one():

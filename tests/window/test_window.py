@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from langchain_core.messages import (
     HumanMessage,
     SystemMessage,
     ToolMessage,
+    messages_to_dict,
 )
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableLambda
@@ -29,6 +31,16 @@ QUESTION = HumanMessage("And now?")
 
 def window(budget=500, **options):
     return TokenWindow(MODEL, max_input_tokens=budget, **options)
+
+
+@pytest.mark.parametrize("dump", [messages_to_dict, lambda chat: [m.model_dump() for m in chat]])
+def test_a_reply_that_comes_back_as_json_keeps_its_receipt(dump):
+    receipt = {"model": MODEL, "learned": {"input_cap": 500}}
+    reply = AIMessage("Hello.", response_metadata={"tokenwindow": receipt})
+    messages = [HumanMessage("Hi."), reply, HumanMessage("Go on.")]
+    fit = TokenWindow(MODEL).fit(json.loads(json.dumps(dump(messages))))
+    assert [message.text for message in fit.messages] == ["Hi.", "Hello.", "Go on."]
+    assert 400 < fit.budget <= 500
 
 
 def test_messages_in_any_form_give_the_same_view():

@@ -17,6 +17,7 @@ _OLLAMA_PORT = ":11434"
 _MISTRAL = re.compile(r"(mi[sx]|minis|magis|codes|devs|pix|vox)tral")
 _ALTERNATING = re.compile(rf"{_MISTRAL.pattern}|gemma|llama-?2")
 _MB = 1_000_000
+_UNNAMED = "unnamed"
 
 
 def resolve(
@@ -74,12 +75,18 @@ def identify(description: Description) -> Entry:
 
 def model_id(description: Description) -> str:
     """The name, with a hash of the deployment and host where the name alone could be any model."""
-    name = names.normalise(description.name or "")[:64] or "unnamed"
+    name = names.normalise(description.name or "")[:64] or _UNNAMED
     hosted = catalogue.find(description.name).family == "template" and description.host
     if not hosted and not description.deployment and not (description.azure and description.host):
         return name
     place = f"{description.host}/{description.deployment}".encode(errors="replace")
     return f"{name}@{hashlib.sha256(place).hexdigest()[:8]}"
+
+
+def name_in(model_id: str) -> str | None:
+    """The model's name within what `model_id` gave, if it has one."""
+    name = model_id.partition("@")[0]
+    return None if name == _UNNAMED else name
 
 
 def _client(description: Description, entry: Entry, name: str) -> Client:

@@ -13,6 +13,7 @@ from langchain_core.messages import (
     ToolMessage,
     convert_to_messages,
     message_chunk_to_message,
+    messages_from_dict,
 )
 from langchain_core.prompt_values import PromptValue
 
@@ -67,9 +68,17 @@ def with_types(value: Any) -> tuple[list[BaseMessage], set[type]]:
     if all(issubclass(kind, BaseMessage) for kind in types):
         return list(items), types
     try:
-        return with_types(convert_to_messages(items))
+        return with_types(convert_to_messages(map(_from_saved_dict, items)))
     except NotImplementedError as error:
         raise TypeError(str(error)) from error
+
+
+def _from_saved_dict(item: Any) -> Any:
+    """Read what `messages_to_dict` writes, which `convert_to_messages` does not take."""
+    is_saved = (
+        type(item) is dict and type(item.get("data")) is dict and item.keys() == {"type", "data"}
+    )
+    return messages_from_dict([item])[0] if is_saved else item
 
 
 def _is_pair(value: Any) -> bool:

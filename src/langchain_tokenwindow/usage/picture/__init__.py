@@ -30,16 +30,19 @@ class Timeline:
 
         Args:
             path: Where to write. A name that ends in `.svg` gets the chart alone, which holds
-                no text from the conversation. Any other gets a web page, with a table of the
+                no text from the conversation. Otherwise it is a web page, with a table of the
                 calls that quotes the start of each question.
 
         Returns:
             The path.
 
         Raises:
+            ValueError: If the name asks for another kind of image, such as `.png`, or a PDF.
             OSError: If the file cannot be written.
         """
         path = Path(path)
+        if path.suffix.lower() in (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf"):
+            raise ValueError(f"A timeline is saved as .html or .svg, not as {path.suffix}.")
         document = chart.document if path.suffix.lower() == ".svg" else page.document
         path.write_text(document(self._calls, self._title), encoding="utf-8")
         return path
@@ -49,7 +52,7 @@ class Timeline:
 
     def __repr__(self) -> str:
         cuts = sum(call.cut for call in self._calls)
-        return f"<Timeline: {len(self._calls):,} calls, {cuts:,} cuts, {self.total}>"
+        return f"<Timeline: calls={len(self._calls)}, cuts={cuts}, {self.total}>"
 
 
 def timeline(
@@ -65,7 +68,7 @@ def timeline(
 
     Args:
         messages: The messages as objects or dicts, or what holds them: an agent's state, a
-            store's `Page` or a chat history.
+            store's `Page` or a chat history, which is drawn whole.
         title: The picture's heading.
         prices: Your own prices by model, as for `TokenUsageCallbackHandler`.
 

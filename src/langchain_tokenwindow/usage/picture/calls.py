@@ -10,12 +10,14 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.models.resolve import name_in
 from langchain_tokenwindow.usage.billing import bill, block_types
 from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList
 from langchain_tokenwindow.usage.records import Usage
 from langchain_tokenwindow.usage.tokens import Tokens, as_count, as_mapping, read
 from langchain_tokenwindow.window.bar import COLOURS
+from langchain_tokenwindow.window.report import Fit
 
 OTHER = "other"
 """The part for tokens that no receipt accounts for."""
@@ -97,6 +99,11 @@ def _messages(source: object) -> Iterable[object]:
     """The messages in a list, an agent's state or result, a `Page` or a chat history."""
     if isinstance(source, BaseMessage):
         return [source]
+    if isinstance(source, Fit):
+        raise TypeError("timeline() draws a conversation. A Fit shows itself: print or display it.")
+    # The `messages` of a windowed history are only those that fit, and may cost a summary.
+    if isinstance(transcript := getattr(source, "transcript", None), list):
+        return transcript
     # LangGraph keeps the state of a snapshot in `values`, and that of a result in `value`.
     for holder in (source, getattr(source, "values", None), getattr(source, "value", None)):
         if isinstance(holder, Mapping) and "messages" in holder:
@@ -147,7 +154,10 @@ def _usage(
     """The model that a reply names, and its usage. Without usage, `sent` tokens are priced."""
     metadata = as_mapping(reply.get("response_metadata"))
     provider = metadata.get("model_provider")
-    endpoint = Endpoint(provider if isinstance(provider, str) else None)
+    # A stream that was stopped early has not named its model, but its receipt has.
+    asked = as_mapping(metadata.get("tokenwindow")).get("model")
+    asked = name_in(asked) if isinstance(asked, str) else None
+    endpoint = Endpoint(provider if isinstance(provider, str) else None, requested=asked)
     model = endpoint.model(endpoint.named_in(metadata))
     if as_mapping(reply.get("usage_metadata")).get("total_cost") == 0:
         return model, Usage(calls=1)  # LangChain's own cache answered.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import groupby
 from math import ceil, floor, log10
+from textwrap import wrap
 
 from langchain_tokenwindow.usage.picture import labels
 from langchain_tokenwindow.usage.picture.calls import OTHER, Call
@@ -25,6 +26,8 @@ _MAX_BARS = 100  # Past that, gaps between the columns would only flicker.
 _MAX_BAR_WIDTH = 84
 _COLOURS = {**COLOURS, OTHER: OTHER_COLOUR}
 _CUT, _CACHE, _COST = "#e5534b", "#2fa8b8", "#c99a2e"
+_TITLE_CHARACTERS = 54  # On a line. The models' names stand to the right of the last.
+_NO_CALLS = "No reply has a receipt or usage. Keep each reply's response_metadata to see its call."
 _MUTED = 'opacity=".68"'
 
 
@@ -58,10 +61,14 @@ class _Chart:
         gap = max(self._step * 0.1, (self._step - _MAX_BAR_WIDTH) / 2)
         self._gap = gap if len(self._columns) <= _MAX_BARS else 0
         self._y = 32.0
-        self._shapes = [_text(_MARGIN, self._y, title, 'font-size="16" font-weight="600"')]
+        self._shapes: list[str] = []
+        for line in wrap(title, _TITLE_CHARACTERS, max_lines=3, placeholder="…") or [""]:
+            self._shapes.append(_text(_MARGIN, self._y, line, 'font-size="16" font-weight="600"'))
+            self._y += 22
+        self._y -= 22
         if not calls:
             self._y += 26
-            self._shapes.append(_text(_MARGIN, self._y, "No reply has a receipt or usage.", _MUTED))
+            self._shapes.append(_text(_MARGIN, self._y, _NO_CALLS, _MUTED))
             return
         self._headline()
         self._top = self._y + 40

@@ -55,7 +55,7 @@ def _table(calls: Sequence[Call], *, whole: bool) -> str:
     heading = "Each call" if whole else f"The last {len(calls):,} calls (a saved page has them all)"
     return (
         f'<details><summary>{heading}</summary><div class="tw-rows"><table><thead><tr>'
-        '<th>Call</th><th class="tw-text">After</th><th class="tw-text">Window</th>'
+        '<th>Call</th><th class="tw-text">In reply to</th><th class="tw-text">Window</th>'
         f"{''.join(f'<th>{name}</th>' for name in _NUMBERS)}</tr></thead>"
         f"<tbody>{''.join(map(_row, calls))}</tbody></table></div></details>"
     )
