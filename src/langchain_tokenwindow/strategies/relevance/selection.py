@@ -121,7 +121,8 @@ def _similarity(
 
     pairs = zip(reversed(tables), corpus.sources, strict=True)
     blocks = [block for vectors, source in pairs for block in vectors.blocks(source.size)]
-    warning = f"{waiting} of the owner's conversations are not embedded yet. Later turns go on."
+    verb = "is" if waiting == 1 else "are"
+    warning = f"{waiting} of the owner's conversations {verb} not embedded yet. Later turns go on."
     return similarity(blocks, asked) * corpus.quotable, warning if waiting else None
 
 

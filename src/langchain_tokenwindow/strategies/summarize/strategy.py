@@ -110,7 +110,7 @@ class Summarize(BuiltinStrategy):
             return Recall(summary=summary.text)
         behind, tool_work = max(cut - summary.covers, 0), None
         if behind:
-            problem += f" The summary is {behind} messages behind."
+            problem += f" The summary is {behind} message{'s' * (behind != 1)} behind."
             spare = past.allowance - past.count(escape(summary.text))
             tool_work = digest_of(past, summary.covers, spare)
         logger.warning("%s", problem)
