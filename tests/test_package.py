@@ -49,6 +49,7 @@ def test_a_plain_turn_does_not_load_the_summariser():
     loaded = python(f"{A_TURN}import sys; print(*sys.modules)").stdout.split()
     assert "langchain_tokenwindow" in loaded
     assert "langchain_tokenwindow.strategies.summarize" not in loaded
+    assert "langchain_tokenwindow.usage" not in loaded
 
 
 def test_a_turn_gives_no_warning():

@@ -14,9 +14,9 @@ from langchain_tokenwindow.adapters.placement import CHANGES_HISTORY, Placement
 from langchain_tokenwindow.adapters.replies import ReplyReader, interrupted, joined, without_echo
 from langchain_tokenwindow.adapters.saving import Messages, OpenTurn
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.counting.failures import was_accepted
 from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
 from langchain_tokenwindow.transcript.sent import with_sent
-from langchain_tokenwindow.usage.failures import was_accepted
 from langchain_tokenwindow.window.receipt import with_receipt
 
 logger = logging.getLogger(__name__)
