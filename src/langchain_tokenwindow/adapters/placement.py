@@ -11,7 +11,8 @@ before the chain   if the history cannot be followed to a prompt
 After either kind of early fit, the model's request is fitted once more, with no strategy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
@@ -27,6 +28,7 @@ from langchain_tokenwindow.adapters.own_transcript import OwnTranscript
 from langchain_tokenwindow.adapters.sent_input import SentInput
 from langchain_tokenwindow.adapters.turn_requests import TurnRequests
 from langchain_tokenwindow.bridge import Steps
+from langchain_tokenwindow.transcript.entries import Transcript
 from langchain_tokenwindow.transcript.messages import as_messages, copy_message, receipt_of
 from langchain_tokenwindow.transcript.turns import leading_system
 from langchain_tokenwindow.window.request import Request
@@ -70,13 +72,13 @@ class Placement:
         self.changes_history = False
         self._fitted_first = given.takes_history and (
             not layout.can_follow(given.history_key)
-            or any(receipt_of(message).get(CHANGES_HISTORY) for message in requests.transcript[-8:])
+            or (not layout.direct and _history_was_changed(requests.transcript))
         )
         self._passed = self.added  # What holds the turn's messages when the chain gets them.
         self._handed: list[BaseMessage] = []  # The very list that the chain is given.
         self._contents: list[Any] = []
         self._reply_before: BaseMessage | None = None  # The last one when a prompt last ran.
-        self._awaiting_fit: dict[int, tuple[PromptValue, Request]] = {}
+        self._awaiting_fit: dict[int, tuple[PromptValue, Callable[[], Request]]] = {}
 
     def input_to_store(self, has_reply: bool) -> list[BaseMessage]:
         """The turn's input. If no model got it, a step may have been about to redact it."""
@@ -108,13 +110,24 @@ class Placement:
         return self._handed if key is None else {**value, key: self._handed}
 
     def render(self, step: "PromptStep", input: Any, config: RunnableConfig) -> Steps[PromptValue]:
-        """Run a prompt. If a model comes next, the fit is left for `call` to make."""
+        """Run a prompt, and place the history in what it gives."""
+        key = self._given.history_key
+        if step.takes_as_text(key) and isinstance(input, Mapping) and key in input:
+            return (yield from self._render_as_text(step, input, config))
+        value = yield from prompts.fill(step.prompt, input, config)
+        return (yield from self.place(step, input, value))
+
+    def places_at_once(self, step: "PromptStep") -> bool:
+        """Whether `place` will neither count tokens, read the store nor wait."""
+        if step.takes_as_text(self._given.history_key):
+            return False
+        return self._layout.direct and step.leads_to_model and prompts.is_plain(step.prompt)
+
+    def place(self, step: "PromptStep", input: Any, value: PromptValue) -> Steps[PromptValue]:
+        """Put history in a prompt's value. If a model comes next, the fit is left for `call`."""
         prompt, key = step.prompt, self._given.history_key
         self._reply_before = self.answer.reply
         values: Mapping[str, Any] = input if isinstance(input, Mapping) else {}
-        if key in step.variables and key not in step.slots and key in values:
-            return (yield from self._render_as_text(step, values, config))
-        value = yield from prompts.fill(prompt, input, config)
         messages = value.to_messages()
         if key in step.slots:
             start = prompts.placeholder_position(prompt, key, values, len(messages))
@@ -131,13 +144,11 @@ class Placement:
             return prompts.with_messages(value, self._restored(messages))
 
         self.sent.through_prompt(prompt, values, self._passed, [*before, *after])
-        request = self._requests.between(
-            before, after, self.sent.question, partial=step.model is None
-        )
+        request = partial(self._requests.between, before, after, self.sent.question)
         if step.leads_to_model:
             self._awaiting_fit[id(value)] = value, request
         elif isinstance(value, ChatPromptValue):
-            call = self._fitter.call(request, step.model)
+            call = self._fitter.call(request(partial=step.model is None), step.model)
             fitted = (yield from call.fit()).messages
             self.early = EarlyFit(call, fitted, examples)
             return ChatPromptValue(messages=list(map(copy_message, fitted)))
@@ -150,7 +161,7 @@ class Placement:
         window, to_model, answer = step.window, (step.model, settings, config), self.answer
         if awaiting := self._awaiting_fit.get(id(input)):
             self.sent.reached_model = True
-            return TurnCall(window, awaiting[1], *to_model, answer=answer)
+            return TurnCall(window, awaiting[1](), *to_model, answer=answer)
         messages, given = as_messages(input), self._given
         if self.early and (given.history_key is None or step.may_get(given.history_key)):
             if answer.reply is self._reply_before:  # Or else this model gets another's answer.
@@ -171,7 +182,7 @@ class Placement:
     ) -> Steps[PromptValue]:
         """Run a prompt that writes the history into its text."""
         prompt, key = step.prompt, self._given.history_key or ""
-        history = values[key]
+        history, self._reply_before = values[key], self.answer.reply
         in_system = prompts.in_system_message(prompt, key)
         if self._is_unchanged(history) or history == str(self._handed):
             bare = prompt.format_prompt(**{**values, key: MOVED if in_system else ""}).to_messages()
@@ -220,3 +231,8 @@ class Placement:
         if key is None or key in self._layout.slots:
             return messages
         return prompts.with_input_restored(messages, self._given.value[key], self.added)
+
+
+def _history_was_changed(transcript: Transcript) -> bool:
+    """Whether a recent turn found that a step ahead of the prompt changes the history."""
+    return any(receipt_of(message).get(CHANGES_HISTORY) for message in transcript[-8:])

@@ -33,6 +33,13 @@ def variables(prompt: Prompt) -> set[str]:
     return {*prompt.input_variables, *prompt.optional_variables}
 
 
+def is_plain(prompt: Prompt) -> bool:
+    """Whether it only fills in text and messages, with no search for examples."""
+    return type(prompt) is ChatPromptTemplate and all(
+        type(part) in _PLAIN_PARTS for part in prompt.messages
+    )
+
+
 def placeholders(prompt: object) -> dict[str, MessagesPlaceholder]:
     """A prompt's placeholders by name. Any other step has none."""
     parts = _parts(prompt) if isinstance(prompt, BasePromptTemplate) else ()
@@ -82,22 +89,27 @@ def _parts(prompt: Prompt) -> Sequence[Any]:
 
 
 def fill(prompt: Prompt, values: Any, config: RunnableConfig) -> Steps[PromptValue]:
-    """Run a prompt.
-
-    Its run costs a tenth of a whole turn, so a plain prompt that no callback watches has none.
-    """
-    is_plain = type(prompt) is ChatPromptTemplate and all(
-        type(part) in _PLAIN_PARTS for part in prompt.messages
-    )
-    unwatched = getattr(config.get("callbacks"), "handlers", None) == []
-    if (
-        is_plain
-        and unwatched
-        and type(values) is dict
-        and values.keys() >= {*prompt.input_variables}
-    ):
+    """Run a prompt."""
+    if _needs_no_run(prompt, values, config):
         return prompt.format_prompt(**values)
     return (yield from bridge.call(prompt.invoke, prompt.ainvoke, values, config))
+
+
+async def afill(prompt: Prompt, values: Any, config: RunnableConfig) -> PromptValue:
+    """Run a prompt on the event loop."""
+    if _needs_no_run(prompt, values, config):
+        return prompt.format_prompt(**values)
+    return await prompt.ainvoke(values, config)
+
+
+def _needs_no_run(prompt: Prompt, values: Any, config: RunnableConfig) -> bool:
+    """A run costs a tenth of a whole turn, so a plain prompt that no callback watches has none."""
+    return (
+        is_plain(prompt)
+        and getattr(config.get("callbacks"), "handlers", None) == []
+        and type(values) is dict
+        and values.keys() >= {*prompt.input_variables}
+    )
 
 
 def with_messages(value: PromptValue, messages: list[BaseMessage]) -> PromptValue:

@@ -16,7 +16,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnablePassthrou
 from langchain_tokenwindow.adapters.calls import TurnCall
 from langchain_tokenwindow.adapters.layout import ChainLayout
 from langchain_tokenwindow.adapters.placement import Placement
-from langchain_tokenwindow.adapters.prompts import Prompt, placeholders, variables
+from langchain_tokenwindow.adapters.prompts import Prompt, afill, placeholders, variables
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step, rebuild
 from langchain_tokenwindow.window.call import Call
@@ -49,17 +49,22 @@ class PromptStep(Runnable[Any, PromptValue]):
         leading = own[: len(models)]
         self.leads_to_model = bool(models) and all(isinstance(s, BaseChatModel) for s in leading)
 
+    def takes_as_text(self, key: str | None) -> bool:
+        """Whether the prompt writes this input into its text."""
+        return key in self.variables and key not in self.slots
+
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> PromptValue:
-        return run(self._render(input, config))
+        placement, config = _find_placement(config)
+        return run(placement.render(self, input, config))
 
     async def ainvoke(
         self, input: Any, config: RunnableConfig | None = None, **_: Any
     ) -> PromptValue:
-        return await arun(self._render(input, config))
-
-    def _render(self, input: Any, config: RunnableConfig | None) -> Steps[PromptValue]:
         placement, config = _find_placement(config)
-        return placement.render(self, input, config)
+        if not placement.places_at_once(self):
+            return await arun(placement.render(self, input, config))
+        # Going to a thread and back would cost more than all of this.
+        return run(placement.place(self, input, await afill(self.prompt, input, config)))
 
 
 class ModelStep(FittedModel):

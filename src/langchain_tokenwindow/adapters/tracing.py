@@ -46,7 +46,8 @@ class Trace:
         self._end(error)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        await self._end(error)
+        if self._run.handlers:  # LangChain starts a task for this, even with nobody to tell.
+            await self._end(error)
 
     def tap(self, stream: Iterator[Any]) -> Iterator[Any]:
         """The stream, with its chunks shown to `astream_events` as this run's."""
