@@ -10,9 +10,8 @@ from uuid import UUID
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generation, LLMResult
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting import TokenCounter, failures
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
-from langchain_tokenwindow.usage import failures
 from langchain_tokenwindow.usage.billing import Request, bill, block_types, service_tier
 from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.estimate import Estimator
