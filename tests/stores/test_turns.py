@@ -12,8 +12,10 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
-from langchain_tokenwindow.stores import base, builtin, open_store
+from langchain_tokenwindow.stores import StoreError, base, builtin, open_store
+from langchain_tokenwindow.stores.conversation import open_transcript
 from langchain_tokenwindow.stores.sql import _READ
+from langchain_tokenwindow.transcript.sent import with_sent
 from tests.stores.helpers import run_processes, turn, turns_in
 
 ANA = {"configurable": {"session_id": "ana"}}
@@ -145,3 +147,21 @@ def test_a_structured_reply_is_saved(own_store, server, model, window):
     chat = RunnableWithMemory(model.with_structured_output(Answer), window, store=own_store)
     assert chat.invoke("Where?", ANA) == chat.invoke("Sure?", ANA) == Answer(city="Kyoto")
     assert own_store.read("ana").messages[1].content == server.reply
+
+
+def test_scattered_messages_are_loaded_in_one_query(url, monkeypatch):
+    store = open_store(url)
+    redacted = with_sent(HumanMessage("Secret"), "[Left out.]")
+    store.append("chat", [redacted, *(HumanMessage(f"Message {n}") for n in range(1, 500))])
+    times = store.read("chat").times
+    transcript = open_transcript(store, "chat")
+    monkeypatch.setattr(store._backend, "read", None)
+    transcript.load([300, 0, 7, 7, 499, 500])
+    assert [transcript[n].text for n in (0, 7, 300)] == ["[Left out.]", "Message 7", "Message 300"]
+    assert transcript.time(300) == times[300]
+    monkeypatch.undo()
+    store.clear("chat")
+    store.append("chat", ["Another conversation"] * 500)
+    transcript.load([8])
+    with pytest.raises(StoreError, match="removed during this turn"):
+        transcript[8]

@@ -159,6 +159,10 @@ class Backend(ABC):
     def delete_notes(self, slot: str, epoch: str, names: list[str]) -> None:
         """Delete the notes with these labels."""
 
+    def pick(self, slot: str, epoch: str, positions: list[int]) -> dict[int, Row]:
+        """The messages at scattered positions, where one call for all saves round trips."""
+        return {}
+
     def scrub(self) -> None:  # noqa: B027 (only SQLite's files are ours to rewrite)
         """Take removed text out of the database's files."""
 

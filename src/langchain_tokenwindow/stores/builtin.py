@@ -66,13 +66,20 @@ class BuiltInStore(Store):
         span = range(length)[start:stop]
         if len(rows) != len(span):
             raise missing_messages(self._backend)
-        times = [
-            None if row.created is None else _1970 + row.created * _MICROSECOND for row in rows
-        ]
+        times = list(map(_time, rows))
         tokens = enumerate([before, *(row.token for row in rows)], span.start)
         keys = [prefix_key(token, count) for count, token in tokens]
         messages = [decode(row.body) for row in rows]
         return Page(epoch, length, span.start, messages, times, owner, keys)
+
+    def pick(
+        self, session_id: str, epoch: str, positions: list[int]
+    ) -> dict[int, tuple[BaseMessage, datetime | None]]:
+        """Messages and their times by position, in one query. `read` any that are left out."""
+        if type(self).read is not BuiltInStore.read:  # The subclass must see every read.
+            return {}
+        rows = self._backend.pick(_slot(session_id), epoch, positions)
+        return {position: (decode(row.body), _time(row)) for position, row in rows.items()}
 
     def append(self, session_id: SessionId, messages: Any) -> str:
         write = _new_write(session_id)
@@ -307,6 +314,10 @@ def _new_write(session_id: SessionId) -> Write:
 def _row(message: BaseMessage, write: Write, time: datetime | None = None) -> Row:
     created = created_at(message) or time or datetime.fromtimestamp(write.now, UTC)
     return Row(write.token, (created - _1970) // _MICROSECOND, encode(message))
+
+
+def _time(row: Row) -> datetime | None:
+    return None if row.created is None else _1970 + row.created * _MICROSECOND
 
 
 def _prefix(epoch: str, length: int, key: str) -> Prefix:

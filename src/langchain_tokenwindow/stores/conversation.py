@@ -5,15 +5,17 @@ the messages that are new, and never uses one that has been removed.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import zip_longest
 from threading import RLock
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.stores.base import Store, cache_of
+from langchain_tokenwindow.stores.builtin import BuiltInStore
 from langchain_tokenwindow.stores.types import Page, StoreError
 from langchain_tokenwindow.transcript.entries import (
     Memo,
@@ -67,12 +69,17 @@ class _Copy:
             self.messages += [None] * missing
             self.loaded += bytes(missing)
             self.keys.update(enumerate(page.keys, page.start))
-            self.times.update(enumerate(page.times, page.start))
-            for position, message in enumerate(page.messages, page.start):
-                if not self.loaded[position]:
-                    message = as_sent(message)
-                    self.messages[position], self.loaded[position] = message, 1
-                    self.message_bytes += message_bytes(message) + _ENTRY_BYTES
+            dated = zip_longest(page.messages, page.times[: len(page.messages)])
+            for position, (message, time) in enumerate(dated, page.start):
+                self.keep(position, message, time)
+
+    def keep(self, position: int, message: BaseMessage, time: datetime | None) -> None:
+        with self.lock:
+            if not self.loaded[position]:
+                message = as_sent(message)
+                self.messages[position], self.loaded[position] = message, 1
+                self.times[position] = time
+                self.message_bytes += message_bytes(message) + _ENTRY_BYTES
 
     def shed(self) -> None:
         """Forget the messages before the window. Any that are needed again are read again."""
@@ -133,6 +140,14 @@ class StoredTranscript(Transcript):
             return super().time(position)
         self._slice(position, position + 1)
         return self._copy.times.get(position)
+
+    def load(self, positions: Iterable[int]) -> None:
+        copy = self._copy
+        missing = [at for at in positions if 0 <= at < self.saved and not copy.loaded[at]]
+        if missing and isinstance(self.store, BuiltInStore):
+            for position, dated in self.store.pick(self.session_id, self.epoch, missing).items():
+                copy.keep(position, *dated)
+            self._resized()
 
     def has_tool_work(self) -> bool:
         return self._figure(_TOOL_WORK) > 0

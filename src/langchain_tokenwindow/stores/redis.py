@@ -103,6 +103,10 @@ class RedisBackend(Backend, ForkAware):
         rows = tuple(_row(value, epoch) for value in values)
         return Rows(epoch, length, to_text(owner) or None, before.decode(), rows)
 
+    def pick(self, slot: str, epoch: str, positions: list[int]) -> dict[int, Row]:
+        values = zip(positions, self._script(scripts.GET, [slot], epoch, *positions), strict=True)
+        return {position: _row(value, epoch) for position, value in values if value}
+
     def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
         return list(self._script(scripts.SEARCH, [slot], text, start, stop))
 
@@ -144,7 +148,7 @@ class RedisBackend(Backend, ForkAware):
         return newest_first(headers, limit, offset)
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
-        notes = self._script(scripts.GET_NOTES, [slot], epoch, *names)
+        notes = self._script(scripts.GET, [slot], epoch, *(f"note:{name}" for name in names))
         return [note if isinstance(note, bytes) else None for note in notes]
 
     def put_notes(

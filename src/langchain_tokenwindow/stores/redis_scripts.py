@@ -260,13 +260,11 @@ for i = 1, #KEYS, 2 do found[#found + 1] = header(hash_of(i)) end
 return cjson.encode(found)"""
 """Takes any number of conversations."""
 
-GET_NOTES = f"""{_READING}
-local notes = {{}}
-for i = 3, #ARGV do
-    notes[i - 2] = epoch == ARGV[2] and redis.call('HGET', key, 'note:' .. ARGV[i])
-end
-return notes"""
-"""Takes an epoch and labels."""
+GET = f"""{_READING}
+local values = {{}}
+for i = 3, #ARGV do values[i - 2] = epoch == ARGV[2] and redis.call('HGET', key, ARGV[i]) end
+return values"""
+"""Takes an epoch and fields."""
 
 PUT_NOTES = f"""{_WRITING}
 if not is_as_expected(2) then return end

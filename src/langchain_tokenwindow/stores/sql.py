@@ -38,6 +38,9 @@ _READ = f"""
 _SEARCH = f"""
     SELECT seq FROM tokenwindow_messages
     WHERE epoch = (SELECT epoch {_THIS}) AND seq >= :start AND seq < :stop AND {{place}} > 0"""
+_PICK = """
+    SELECT seq, coalesce(token, epoch), created, body FROM tokenwindow_messages
+    WHERE epoch = :epoch AND seq IN ({positions})"""
 
 _LOCK = """
     UPDATE tokenwindow_conversations SET message_count = message_count
@@ -127,6 +130,11 @@ class SQLBackend(Backend):
         _, epoch, length, owner, token_before = found[0]
         rows = tuple(Row(token, created, bytes(body)) for _, token, created, body, _ in found[1:])
         return Rows(epoch, length, _text(owner), token_before or "", rows)
+
+    def pick(self, slot: str, epoch: str, positions: list[int]) -> dict[int, Row]:
+        sql = _PICK.format(positions=", ".join(f"{position:d}" for position in positions))
+        found = self._run(lambda db: db.run(sql, epoch=epoch))
+        return {seq: Row(token, created, bytes(body)) for seq, token, created, body in found}
 
     def search(self, slot: str, text: bytes, start: int, stop: int) -> list[int]:
         place = "position(:text IN body)" if self._postgres else "instr(body, :text)"

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from hashlib import blake2b
@@ -117,6 +117,9 @@ class Transcript(Messages):
     @abstractmethod
     def _updated_segment(self, index: int, messages: list[BaseMessage], check: Check) -> Segment:
         """The cached segment, brought up to date with these messages."""
+
+    def load(self, positions: Iterable[int]) -> None:
+        """Say which scattered messages will be read, so that a store can fetch them together."""
 
     def segment(self, index: int, check: Check = Check.ALL) -> Segment:
         """The segment that starts at position `index * SEGMENT`.
