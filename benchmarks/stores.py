@@ -18,10 +18,9 @@ from uuid import uuid4
 
 import redis
 import sqlalchemy
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
 
+from benchmarks.speed.models import Instant
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow
 from langchain_tokenwindow.stores import open_store
 from tests.support.databases import NotInstalled, Postgres, Redis
@@ -46,20 +45,15 @@ def transcript(length):
     return [reply() if number % 2 else HumanMessage(text(1)) for number in range(length)]
 
 
-class Instant(BaseChatModel):
-    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
-        return ChatResult(generations=[ChatGeneration(message=reply())])
-
-    @property
-    def _llm_type(self):
-        return "instant"
-
-
 def chat_on(store):
-    chat = RunnableWithMemory(
-        Instant(), TokenWindow("gpt-4o-mini", max_input_tokens=8000), store=store
-    )
-    return lambda name: chat.invoke(text(1), {"configurable": {"session_id": name}})
+    model = Instant()
+    chat = RunnableWithMemory(model, TokenWindow("gpt-4o-mini", max_input_tokens=8000), store=store)
+
+    def ask(name):
+        model.reply = text(4)
+        return chat.invoke(text(1), {"configurable": {"session_id": name}})
+
+    return ask
 
 
 def timed(clock, function, *args):
