@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage
 
-from langchain_tokenwindow import Relevance, StoreError
+from langchain_tokenwindow import Relevance, StoreError, open_store
 from langchain_tokenwindow.stores.base import cache_of
 from langchain_tokenwindow.strategies.relevance import bm25, corpus, index, passages
 from langchain_tokenwindow.strategies.relevance.postings import Vocabulary
@@ -91,6 +91,17 @@ def test_a_new_worker_loads_the_index_and_gives_the_same_answer(restart, indexed
     assert (second := restart()).ask("Which river had my locker?", "long") == sent
     assert FACT in sent
     assert indexed.call_count == second.store.written == 0
+
+
+def test_a_new_worker_fetches_its_quotes_together(restart, tmp_path):
+    (first := restart()).keep("long", LONG)
+    first.ask(session_id="long")
+    # `Database` overrides `read`, so it is given every message through that.
+    store = open_store(f"sqlite:///{tmp_path}/chat.db")
+    with store, patch.object(store, "read", wraps=store.read) as read:
+        sent = Worker(store, Relevance(), budget=8000).ask(prose(8, 1), "long")
+    assert sent.count("<user>") + sent.count("<assistant>") > 60
+    assert read.call_count < 15
 
 
 def test_a_turn_writes_only_the_pieces_that_it_fills(restart):

@@ -18,7 +18,7 @@ from .index import MessageIndex
 from .owner import Owner
 from .passages import chunks
 from .pieces import Pieces
-from .postings import Vocabulary
+from .postings import Rows, Vocabulary
 from .sources import ChangedError, Entry, Evicted, Source
 
 
@@ -51,6 +51,11 @@ class Corpus:
         pinned = self.starts[-1] + np.fromiter(self._past.pinned, np.intp)
         flags[pinned[pinned < len(flags)]] = False
         return flags
+
+    def load(self, rows: Rows) -> None:
+        """Fetch those of the rows that are this conversation's in one trip to its store."""
+        positions = rows - self.starts[-1]
+        self._past._transcript.load(positions[positions >= 0].tolist())
 
     def entry(self, row: int) -> Entry | None:
         """A row's message, or `None` if it was deleted since this turn began."""

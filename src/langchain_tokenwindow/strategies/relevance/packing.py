@@ -14,6 +14,7 @@ from .sources import Entry
 _SHORTEST_PASSAGE = 24
 _LEADS = 2  # How many of the best messages give a passage at once, if they cannot be whole.
 _MISSES = 16  # After this many messages that did not fit, the allowance counts as spent.
+_READ_AHEAD = 32  # How many messages to fetch from a store at once.
 _ROUGHNESS = 2  # No tokenizer is expected to do this many times better than the rough count.
 
 
@@ -33,9 +34,13 @@ class Packer:
         """The quotes, best first."""
         self._lead_with_passages()
         too_long: list[int] = []
-        for place, row in enumerate(self._ranking.order.tolist()):
+        order = self._ranking.order
+        for place, row in enumerate(order.tolist()):
             if self._room <= QUOTE_TOKENS or len(too_long) == _MISSES:
                 break
+            if place % _READ_AHEAD == 0:
+                rows = order[place : place + _READ_AHEAD]
+                self._corpus.load(rows[self._tokens[rows] <= self._room * _ROUGHNESS])
             if not self._take_whole(row):
                 too_long.append(row)
                 if place < _LEADS:
