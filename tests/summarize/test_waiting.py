@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
-from langchain_tokenwindow import InMemoryStore, RunnableWithMemory, Summarize, TokenWindow
+from langchain_tokenwindow import InMemoryStore, RunnableWithMemory, Summarize, TokenWindow, bridge
 from langchain_tokenwindow.strategies.summarize import await_summaries, jobs, wait_for_summaries
 from tests.summarize.support import QUESTION, fact, repeat_facts, stored_chain, summarising
 from tests.support.chats import MODEL, Scripted, chat, prose, session, text_of, tool_round
@@ -100,7 +101,18 @@ def test_after_a_failure_the_digest_stands_in_for_tool_work():
     assert "lookup" in failed.digest and failed.warnings and failed.tokens <= 4000
 
 
-def test_a_turn_waits_for_three_calls_of_a_backlog_and_the_rest_follow(gate):
+@pytest.mark.parametrize("head_start", [0, 0.2])
+def test_a_turn_waits_for_three_calls_of_a_backlog_and_the_rest_follow(
+    gate, head_start, monkeypatch
+):
+    def start(caller, steps):
+        future = begin(caller, steps)
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(head_start)  # The job's thread may well get going before the turn goes on.
+        return future
+
+    begin = bridge.Caller.start
+    monkeypatch.setattr(bridge.Caller, "start", start)
     gate.holds = lambda _: len(gate.requests) > 3
     strategy, messages = Summarize(gate), [*fact("a"), *chat(250), *fact("b"), *chat(60), QUESTION]
     window = TokenWindow(MODEL, strategy=strategy, context_window=2000)

@@ -65,10 +65,9 @@ class Turn:
             if calls >= CALLS_A_TURN:
                 yield from self._join_or_start(needed=False)
                 return _IN_BACKGROUND
-            job = yield from self._join_or_start(needed=True)
+            job, before = yield from self._join_or_start(needed=True)
             if job is None or job.encloses_caller:
                 return self._why_not_waiting()
-            before = job.calls
             problem = yield from self._follow(job, before + CALLS_A_TURN - calls, deadline)
             if problem or job.error:
                 return problem
@@ -103,11 +102,15 @@ class Turn:
             if not (yield from wait_for_change(changed, min(deadline, job.deadline))):
                 return f"Summarising failed (TimeoutError: no summary in {self.timeout} s)."
 
-    def _join_or_start(self, *, needed: bool) -> Steps[Job | None]:
-        """The job to wait for, or `None` if the conversation is backing off.
+    def _join_or_start(self, *, needed: bool) -> Steps[tuple[Job | None, int]]:
+        """Find the conversation's job, or start one.
 
         Args:
             needed: True if the turn will wait. Other work is left out when the process is busy.
+
+        Returns:
+            The job to wait for, or `None` if the conversation is backing off, and the calls that
+            it had made before this turn came to it.
         """
         caller, registry = (yield from bridge.caller()), jobs()
         cut = len(self.past.evicted)
@@ -119,14 +122,14 @@ class Turn:
             job, failure = registry.of(names), registry.failure(names)
             awaited = needed and not (failure and failure.slow)
             if job and not (job is seen and is_useless):
-                return job if awaited else None
+                return job if awaited else None, job.calls
             if failure and failure.forbids(awaited=awaited):
-                return None
+                return None, 0
             if not needed and registry.are_busy(caller):
-                return None
+                return None, 0
             job = Job(target, caller, self.timeout, awaited=awaited)
             registry.start(names, job, self._writer(job, registry.worker).write(self.summary))
-        return job if awaited else None
+        return job if awaited else None, 0
 
     def _why_not_waiting(self) -> str:
         failure = jobs().failure(self._names)
