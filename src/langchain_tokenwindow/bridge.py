@@ -85,19 +85,23 @@ class Caller(NamedTuple):
         return self.loop is not None and (not self.loop.is_running() or self.thread == get_ident())
 
 
+_ASK_FOR_CALLER: Any = object()  # Yielded in place of a `Wait`, and answered on the spot.
+
+
 class _Done(NamedTuple):
     value: Any
 
 
 def run(steps: Steps[T]) -> T:
     """Carry out the steps on this thread, and return their result."""
-    step = _advance(steps.send, None)
+    advance = partial(_advance, steps, Caller(None, get_ident()))
+    step = advance(steps.send, None)
     try:
         while isinstance(step, Wait):
             try:
-                resume = partial(_advance, steps.send, step.blocking())
+                resume = partial(advance, steps.send, step.blocking())
             except Exception as error:
-                resume = partial(_advance, steps.throw, error)
+                resume = partial(advance, steps.throw, error)
             step = resume()
     finally:
         steps.close()
@@ -107,12 +111,13 @@ def run(steps: Steps[T]) -> T:
 
 async def arun(steps: Steps[T]) -> T:
     """Carry out the steps without blocking the event loop, and return their result."""
-    step = await offload(_advance, steps.send, None)
+    advance = partial(_advance, steps, Caller(asyncio.get_running_loop(), get_ident()))
+    step = await offload(advance, steps.send, None)
     while isinstance(step, Wait):
         try:
-            resume = partial(_advance, steps.send, await step.awaitable())
+            resume = partial(advance, steps.send, await step.awaitable())
         except Exception as error:
-            resume = partial(_advance, steps.throw, error)
+            resume = partial(advance, steps.throw, error)
         except BaseException:
             steps.close()
             raise
@@ -172,20 +177,13 @@ def sleep(seconds: float) -> Steps[None]:
 
 def start(steps: Steps[T]) -> Steps[Future[T]]:
     """Begin other steps in the background, and return their future. See `Caller.start`."""
-
-    async def on_a_loop() -> Future[T]:
-        return Caller(asyncio.get_running_loop(), get_ident()).start(steps)
-
-    return call(lambda: Caller(None, get_ident()).start(steps), on_a_loop)
+    return (yield from caller()).start(steps)
 
 
 def caller() -> Steps[Caller]:
     """Find out what is carrying out these steps."""
-
-    async def on_a_loop() -> Caller:
-        return Caller(asyncio.get_running_loop(), get_ident())
-
-    return call(lambda: Caller(None, get_ident()), on_a_loop)
+    answer: Caller = yield _ASK_FOR_CALLER
+    return answer
 
 
 def wait(future: Future[T], timeout: float | None = None) -> Steps[T]:
@@ -207,10 +205,15 @@ def running_future() -> Future[Any]:
     return future
 
 
-def _advance(resume: Callable[[Any], Wait], value: Any) -> Wait | _Done:
+def _advance(
+    steps: Steps[Any], caller: Caller, resume: Callable[[Any], Wait], value: Any
+) -> Wait | _Done:
     """Run up to the next wait. `StopIteration` cannot pass through a future, so it is caught."""
     try:
-        return resume(value)
+        step = resume(value)
+        while step is _ASK_FOR_CALLER:
+            step = steps.send(caller)
+        return step
     except StopIteration as stop:
         return _Done(stop.value)
 

@@ -138,7 +138,8 @@ class StoredTranscript(Transcript):
     def time(self, position: int) -> datetime | None:
         if position >= self.saved:
             return super().time(position)
-        self._slice(position, position + 1)
+        if position not in self._copy.times:
+            self._slice(position, position + 1)
         return self._copy.times.get(position)
 
     def load(self, positions: Iterable[int]) -> None:

@@ -45,10 +45,15 @@ class Notes(Protocol):
 
 
 class Messages(Sequence[BaseMessage]):
-    """A sequence that reads its messages only when they are asked for."""
+    """A sequence that reads its messages only when they are asked for.
+
+    Args:
+        length: How many there are.
+        read: Gives those from one position up to another. Both are within the length.
+    """
 
     def __init__(self, length: int, read: Callable[[int, int], list[BaseMessage]]) -> None:
-        self._length, self._read = length, read
+        self._length, self.read = length, read
 
     def __len__(self) -> int:
         return self._length
@@ -59,13 +64,13 @@ class Messages(Sequence[BaseMessage]):
     def __getitem__(self, index: slice) -> list[BaseMessage]: ...
     def __getitem__(self, index: int | slice) -> BaseMessage | list[BaseMessage]:
         if type(index) is int and 0 <= index < self._length:
-            return self._read(index, index + 1)[0]
+            return self.read(index, index + 1)[0]
         span = range(self._length)[index]
         if isinstance(span, int):
-            return self._read(span, span + 1)[0]
+            return self.read(span, span + 1)[0]
         if span.step != 1:
             return [self[position] for position in span]
-        return self._read(span.start, span.stop) if span else []
+        return self.read(span.start, span.stop) if span else []
 
     def __iter__(self) -> Iterator[BaseMessage]:
         return chain.from_iterable(self[at : at + SEGMENT] for at in range(0, len(self), SEGMENT))

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
+from typing import Any
 
 from langchain_core.messages import BaseMessage, FunctionMessage, ToolMessage
 
@@ -34,6 +35,9 @@ class ListTranscript(Transcript):
         super().__init__(len(messages), lambda start, stop: messages[start:stop])
         self._messages, self._types = messages, types
         self._keys: list[list[str]] = []
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._messages[index]
 
     def key(self, length: int) -> str:
         if not length:

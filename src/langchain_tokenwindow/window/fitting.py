@@ -205,7 +205,7 @@ class Fitter:
         if request.question is None:
             return
         past = Past(
-            evicted=Messages(cut, lambda start, stop: transcript[start:stop]),
+            evicted=Messages(cut, transcript.read),
             recent=transcript[cut : request.opening.start],
             question=request.question,
             asked_at=request.opening.start,
