@@ -22,7 +22,7 @@ vocabulary.register()
 
 from benchmarks.speed import cases, chart  # noqa: E402
 from benchmarks.speed.histories import KINDS  # noqa: E402
-from langchain_tokenwindow import Relevance, Summarize, Truncate  # noqa: E402
+from langchain_tokenwindow import Relevance, Summarize, Truncate, wait_for_summaries  # noqa: E402
 
 CASES = {
     "`prompt \\| model` alone": cases.floor,
@@ -73,6 +73,7 @@ def measure(case, kind, size, budget):
     with tempfile.TemporaryDirectory() as folder:
         turns = case(cases.Setting(kind, size, budget, Path(folder)))
         next(turns)()
+        wait_for_summaries()  # Those of the history that the conversation starts with.
         gc.collect()
         cpu, wall, deadline = [], [], time.monotonic() + MOST_SECONDS
         while not cpu or (len(cpu) < MOST_TURNS and time.monotonic() < deadline):

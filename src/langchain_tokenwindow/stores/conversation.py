@@ -38,7 +38,7 @@ _LONGEST_REPLY, _TOOL_WORK = "longest-reply", "tool-work"
 _SHORT_REPLY = 256  # Up to here, the reserve's floor covers a reply.
 _OPENING_READ = 64
 _IDLE_BYTES = 32 * 2**20  # Past this, a copy lets go of the messages that are out of the window.
-_ENTRY_BYTES = 400  # A message's key and time, and its share of what segments derive.
+_ENTRY_BYTES = 500  # A message's key, time and size, and its share of what segments derive.
 
 
 class _Copy:
@@ -51,6 +51,7 @@ class _Copy:
         self.loaded = bytearray()
         self.keys: dict[int, str] = {0: ""}
         self.times: dict[int, datetime | None] = {}
+        self.sizes: dict[int, int] = {}  # As they were when read. A string can grow afterwards.
         self.segments: dict[int, Segment] = {}
         self.memos: dict[Hashable, tuple[Memo, int]] = {}
         self.figures: dict[str, int] = {}
@@ -79,7 +80,8 @@ class _Copy:
                 message = as_sent(message)
                 self.messages[position], self.loaded[position] = message, 1
                 self.times[position] = time
-                self.message_bytes += message_bytes(message) + _ENTRY_BYTES
+                self.sizes[position] = message_bytes(message) + _ENTRY_BYTES
+                self.message_bytes += self.sizes[position]
 
     def shed(self) -> None:
         """Forget the messages before the window. Any that are needed again are read again."""
@@ -87,7 +89,7 @@ class _Copy:
             stop = max(self.in_use // SEGMENT - 1, 0) * SEGMENT
             position = self.loaded.find(1, SEGMENT, stop)
             while position >= 0:
-                self.message_bytes -= message_bytes(self.messages[position]) + _ENTRY_BYTES
+                self.message_bytes -= self.sizes.pop(position)
                 self.messages[position], self.loaded[position] = None, 0
                 self.keys.pop(position, None)
                 self.times.pop(position, None)
