@@ -190,3 +190,26 @@ def test_a_cut_inside_a_turn_comes_only_when_the_window_is_full(seed):
         fits.append((window(3000).fit(messages), count(newest)))
     for (before, _), (after, added) in pairwise(fits):
         assert before.dropped == after.dropped or before.tokens + added > 2980
+
+
+@pytest.mark.parametrize("share_with_tools", [0, 0.3, 1])
+@pytest.mark.parametrize("seed", range(3))
+def test_what_a_cut_was_made_with_holds_still_through_talk_and_tool_work(share_with_tools, seed):
+    rng, watcher = random.Random(seed), Watcher()
+    fitting, messages, first_seen = window(strategy=watcher), [], {}
+
+    def request():
+        fitting.fit(messages)
+        for evicted, latest in watcher.pasts:
+            # The first fit after a cut shows the strategy all that there is by then.
+            assert latest == first_seen.setdefault(len(evicted), messages[len(evicted) :])
+        watcher.pasts.clear()
+
+    for turn in range(80):
+        messages.append(HumanMessage(prose(rng.randrange(5, 60), turn)))
+        request()
+        if rng.random() < share_with_tools:
+            messages += rounds(1, rng.randrange(5, 60), first=turn)
+            request()
+        messages.append(AIMessage(prose(rng.randrange(5, 90), -turn)))
+    assert len(first_seen) > 5

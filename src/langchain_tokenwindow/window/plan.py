@@ -168,17 +168,30 @@ class Planner:
         return Plan(cut=cut, settled=cut, allowances=self._held)
 
     def length_at_cut(self, cut: int) -> int:
-        """How long the transcript was when this cut was first needed."""
-        ends = [*self.history.starts_from(cut + 1), *self.rounds.starts_from(cut + 1)]
+        """How long the transcript was at the request that first needed this cut."""
+        transcript, opening = self.request.transcript, self.request.opening
+        ends = [*self.history.starts_from(cut + 1), *[opening.start] * (cut < opening.start)]
+        ends += self.rounds.starts_from(cut + 1)
 
-        def was_needed(end: int) -> bool:
-            later = self.history.tokens_from(end) + self.rounds.tokens_from(end)
-            later += self.question if end <= self.request.opening.start else 0
-            return self._cut(-later) >= cut
+        def was_needed(end: int, less: int = 0) -> bool:
+            later = less + self.history.tokens_from(end) + self.rounds.tokens_from(end)
+            return self._cut(-later - (self.question if end <= opening.start else 0)) >= cut
 
+        index = bisect_left(ends, True, key=was_needed)
+        if index < len(ends) and (end := ends[index]) <= opening.start:
+            if not opening:  # Questions are asked out of sight, so requests end where turns do.
+                return end
+            # A question and its plain reply are one unit, but a request ended between them.
+            is_talk = end - 2 >= cut and kind_of(transcript[end - 2]) == "u" and end - 1 not in ends
+            if is_talk and was_needed(end, int(self.history.count([transcript[end - 1]]))):
+                return end - 1
         # A reply may have filled the window, but the cut came with the request after it.
-        transcript, since = self.request.transcript, ends[bisect_left(ends, True, key=was_needed) :]
-        return next((end for end in since if kind_of(transcript[end - 1]) in "ur"), len(transcript))
+        for end in ends[index:]:
+            if kind_of(transcript[end - 1]) in "ur":
+                return end
+            if end < opening.start and kind_of(transcript[end]) == "u":
+                return end + 1
+        return len(transcript)
 
     def question_before(self, cut: int) -> int | None:
         """The position of the question of the earlier turn that a cut falls inside, if it does."""
