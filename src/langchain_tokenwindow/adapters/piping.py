@@ -10,12 +10,26 @@ from contextlib import closing
 from threading import Event
 from typing import Any, Self
 
-from langchain_core.runnables import RunnableConfig, RunnableSequence, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableSequence, ensure_config
 
 _CLOSED = "__tokenwindow_closed"
 
 
-class StoppableSequence(RunnableSequence[Any, Any]):
+class PipesStoppably(Runnable[Any, Any]):
+    """A runnable that makes a `StoppableSequence` when it is joined to other steps."""
+
+    def __or__(self, other: Any) -> Any:
+        return StoppableSequence.of(super().__or__(other))
+
+    def __ror__(self, other: Any) -> Any:
+        return StoppableSequence.of(super().__ror__(other))
+
+    def pipe(self, *others: Any, name: str | None = None) -> Any:
+        """This runnable, followed by other steps. Closing their stream stops the model."""
+        return StoppableSequence.of(super().pipe(*others, name=name))
+
+
+class StoppableSequence(PipesStoppably, RunnableSequence[Any, Any]):
     """A `RunnableSequence` whose steps can ask `is_closed`. It stays one as steps are added."""
 
     @classmethod
@@ -24,16 +38,6 @@ class StoppableSequence(RunnableSequence[Any, Any]):
         return cls(
             first=sequence.first, middle=sequence.middle, last=sequence.last, name=sequence.name
         )
-
-    def __or__(self, other: Any) -> Any:
-        return self.of(super().__or__(other))
-
-    def __ror__(self, other: Any) -> Any:
-        return self.of(super().__ror__(other))
-
-    def pipe(self, *others: Any, name: str | None = None) -> Any:
-        """This sequence, followed by other steps."""
-        return self.of(super().pipe(*others, name=name))
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
         """The name that a plain sequence has in traces."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.messages import AnyMessage
-from langchain_core.runnables import ConfigurableFieldSpec, Runnable, RunnableConfig, ensure_config
+from langchain_core.runnables import ConfigurableFieldSpec, RunnableConfig, ensure_config
 from langchain_core.runnables.base import coerce_to_runnable
 from langchain_core.runnables.graph import Graph
 from langchain_core.utils.pydantic import create_model_v2
@@ -18,7 +18,7 @@ from langchain_tokenwindow.adapters.conversations import Source, open_conversati
 from langchain_tokenwindow.adapters.early_fitter import EarlyFitter
 from langchain_tokenwindow.adapters.hidden_model import ModelWatcher
 from langchain_tokenwindow.adapters.layout import ChainLayout
-from langchain_tokenwindow.adapters.piping import StoppableSequence, is_closed
+from langchain_tokenwindow.adapters.piping import PipesStoppably, is_closed
 from langchain_tokenwindow.adapters.placement import Placement
 from langchain_tokenwindow.adapters.replies import ReplyReader
 from langchain_tokenwindow.adapters.saving import Pause, save_stopped_turns
@@ -50,7 +50,7 @@ _STORE_FIELDS = (
 )
 
 
-class RunnableWithMemory(Runnable[Any, Any]):
+class RunnableWithMemory(PipesStoppably):
     """Gives a chain or a model a memory that fits.
 
     Each call's `configurable` names the conversation with `session_id`. It may also have an
@@ -250,16 +250,6 @@ class RunnableWithMemory(Runnable[Any, Any]):
                 await events.aclose()
 
         return watched() if isasyncgen(events) else events
-
-    def __or__(self, other: Any) -> Any:
-        return StoppableSequence.of(super().__or__(other))
-
-    def __ror__(self, other: Any) -> Any:
-        return StoppableSequence.of(super().__ror__(other))
-
-    def pipe(self, *others: Any, name: str | None = None) -> Any:
-        """This chain, followed by other steps. Closing their stream stops the model."""
-        return StoppableSequence.of(super().pipe(*others, name=name))
 
     @property
     def config_specs(self) -> list[ConfigurableFieldSpec]:
