@@ -9,12 +9,12 @@ from collections.abc import Hashable, Mapping
 from sys import getsizeof
 from typing import Any
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolCall
 
 from langchain_tokenwindow.adapters.agents.history import NAMES, History
 from langchain_tokenwindow.cache import SizedCache
 from langchain_tokenwindow.transcript.entries import Transcript
-from langchain_tokenwindow.transcript.messages import RECEIPT
+from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
 from langchain_tokenwindow.window.token_window import TokenWindow
 
 _SOURCE = "history_key"  # On the receipt of a reply that calls the tools: the key of its request.
@@ -22,16 +22,22 @@ _SOURCE = "history_key"  # On the receipt of a reply that calls the tools: the k
 _waiting: SizedCache[str] = SizedCache(16 * 2**20)
 
 
+def answers_to(
+    reply: AIMessage, transcript: Transcript, window: TokenWindow
+) -> list[tuple[ToolCall, str]]:
+    """Each of a reply's calls to the history tools, answered from the transcript it replies to."""
+    history = History(transcript, receipt_of(reply), window)
+    calls = (call for call in reply.tool_calls if call["name"] in NAMES)
+    return [(call, history.answer(call["name"], call["args"])) for call in calls]
+
+
 def answer_ahead(transcript: Transcript, reply: AIMessage, window: TokenWindow) -> None:
-    """Answer a reply's calls to the history tools, from the transcript that it replies to."""
+    """Keep `answers_to` a reply in this process, until `take_answer` asks for them."""
     receipt = reply.response_metadata[RECEIPT]
     receipt[_SOURCE] = transcript.key(len(transcript))
-    history = History(transcript, receipt, window)
-    for call in reply.tool_calls:
-        if call["name"] in NAMES:
-            answer = history.answer(call["name"], call["args"])
-            key = _key(receipt, call["id"], call["name"], call["args"])
-            _waiting.put(key, answer, getsizeof(answer) + getsizeof(repr(key)))
+    for call, answer in answers_to(reply, transcript, window):
+        key = _key(receipt, call["id"], call["name"], call["args"])
+        _waiting.put(key, answer, getsizeof(answer) + getsizeof(repr(key)))
 
 
 def take_answer(

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_tokenwindow.transcript.entries import Transcript, kind_of
-from langchain_tokenwindow.transcript.messages import plain_text
+from langchain_tokenwindow.transcript.messages import is_reply, plain_text
 from langchain_tokenwindow.transcript.quoting import escape, speaker_tag
 from langchain_tokenwindow.window.receipt import number
 from langchain_tokenwindow.window.request import Request
@@ -142,7 +142,7 @@ def searchable_text(message: BaseMessage) -> str:
     if isinstance(message, ToolMessage) and message.name in NAMES:
         return ""
     text = plain_text(message)
-    if not (isinstance(message, AIMessage) and message.tool_calls):
+    if not (is_reply(message) and message.tool_calls):
         return text
     # Blanks keep the offsets true. A line break in JSON would join the word after it as "nword".
     return _NOT_SEARCHED.sub(lambda match: " " * len(match[0]), text)
@@ -152,7 +152,7 @@ def calling_reply(messages: Sequence[BaseMessage], call_id: str | None) -> int |
     """The index of the newest reply that has this tool call."""
     for at in reversed(range(len(messages))):
         reply = messages[at]
-        if isinstance(reply, AIMessage) and any(call["id"] == call_id for call in reply.tool_calls):
+        if is_reply(reply) and any(call["id"] == call_id for call in reply.tool_calls):
             return at
     return None
 

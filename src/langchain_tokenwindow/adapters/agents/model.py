@@ -9,8 +9,8 @@ from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
-from langchain_tokenwindow.adapters.agents.answers import answer_ahead
-from langchain_tokenwindow.adapters.agents.history import NAMES, History, shortened_positions
+from langchain_tokenwindow.adapters.agents.answers import answer_ahead, answers_to
+from langchain_tokenwindow.adapters.agents.history import NAMES, shortened_positions
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.models.chains import Step, bound_model, rebuild, steps
 from langchain_tokenwindow.transcript.messages import RECEIPT, receipt_of
@@ -146,20 +146,19 @@ class AgentModel(Runnable[LanguageModelInput, Any]):
         """Answer calls to the history tools from the request, if the state has other messages.
 
         Other middleware may have redacted the request alone. The tool runs later, perhaps in
-        another process, where only the state is left, so the answer waits for it there.
+        another process, where only the state is left, so the answer waits for it there. A plain
+        graph has no private state and cannot be compared, so its answers always wait in memory.
         """
         step = self.step
-        calls = [call for call in reply.tool_calls if call["name"] in NAMES]
-        if not calls or step.history is None:
+        if step.history is None or not any(call["name"] in NAMES for call in reply.tool_calls):
             return
         if step.state is None:
             answer_ahead(request.transcript, reply, step.window)
         elif Request.of(step.messages).transcript[:] != request.transcript[:]:
             reply.response_metadata[RECEIPT][ANSWERS] = True  # In case that write is discarded.
-            history = History(request.transcript, receipt_of(reply), step.window)
             step.state[ANSWERS] = step.state.get(ANSWERS, []) + [
-                [call["name"], call["args"], history.answer(call["name"], call["args"])]
-                for call in calls
+                [call["name"], call["args"], answer]
+                for call, answer in answers_to(reply, request.transcript, step.window)
             ]
 
 
