@@ -6,7 +6,6 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import chain
-from operator import itemgetter
 from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, ToolMessage
@@ -43,7 +42,6 @@ _VALID_IDS = {
     "bedrock": re.compile(r"[A-Za-z0-9_-]{1,64}"),
     "mistral": re.compile(r".+"),  # Its client converts any id but an empty one.
 }
-_id = itemgetter("id")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 # These clients may leave out a call whose arguments are not JSON, or their provider refuses it.
 _NEED_JSON_ARGUMENTS = ("anthropic", "google", "bedrock", "mistral", "ollama")
@@ -54,14 +52,14 @@ _READ_TOOL_USE = ("anthropic", "bedrock", "other")
 def call_ids(reply: AIMessage) -> list[str]:
     """Return the ids of the calls that a reply makes, in order, wherever the reply holds them."""
     fields = reply.__dict__
-    ids = list(map(_id, fields["tool_calls"] + fields["invalid_tool_calls"]))
+    ids = [call["id"] for call in fields["tool_calls"] + fields["invalid_tool_calls"]]
     if not isinstance(fields["content"], str):
         listed = set(ids)
         for block in map(unwrap, fields["content"]):
             if (key := CALL_BLOCKS.get(str(block.get("type")))) and block.get(key) not in listed:
                 listed.add(block.get(key))
                 ids.append(block.get(key))
-    return [call_id for call_id in ids if call_id is not None] if None in ids else ids
+    return [call_id for call_id in ids if call_id is not None]
 
 
 def with_whole_calls(reply: AIMessage, client: str) -> AIMessage:

@@ -239,13 +239,9 @@ def chained_keys(key: str, messages: Sequence[BaseMessage]) -> list[str]:
 def _next_key(key: str, message: BaseMessage) -> str:
     """Hashes all that a strategy may use. Ids are left out, as clients often make new ones."""
     fields = message.__dict__
-    content, metadata, calls = (
-        fields["content"],
-        fields["response_metadata"],
-        fields.get("tool_calls"),
-    )
+    content, metadata = fields["content"], fields["response_metadata"]
     time = (metadata.get("created_at") or receipt_of(message).get("time")) if metadata else None
-    calls = [(call["name"], call["args"]) for call in calls] if calls else []
+    calls = [(call["name"], call["args"]) for call in fields.get("tool_calls") or ()]
     blocks = "" if type(content) is str else json.dumps(content, default=repr, skipkeys=True)
     head = repr((key, role(message), fields["name"], time and str(time), calls, len(blocks)))
     text = f"{head}{blocks or content}".encode(errors="surrogatepass")

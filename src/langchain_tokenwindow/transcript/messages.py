@@ -109,9 +109,7 @@ def copy_message(message: M) -> M:
 def copy_data(value: Any) -> Any:
     """A copy of nested lists and dicts. It shares their strings, so it is quick and small."""
     if type(value) is list:
-        return (
-            [copy_data(item) if type(item) in _NESTED else item for item in value] if value else []
-        )
+        return [copy_data(item) if type(item) in _NESTED else item for item in value]
     if type(value) is not dict:
         return value
     copy = value.copy()

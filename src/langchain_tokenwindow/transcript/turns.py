@@ -11,7 +11,7 @@ from langchain_tokenwindow.transcript.messages import role
 Block = str | dict[str, Any]
 """One item of a message's content, when the content is a list."""
 
-
+# The types of the blocks that hold text, thinking or a call, in each provider's spelling.
 _WORDS = (
     "text",
     "thinking",

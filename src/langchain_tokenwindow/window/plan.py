@@ -170,11 +170,14 @@ class Planner:
     def length_at_cut(self, cut: int) -> int:
         """How long the transcript was at the request that first needed this cut."""
         transcript, opening = self.request.transcript, self.request.opening
-        ends = [*self.history.starts_from(cut + 1), *[opening.start] * (cut < opening.start)]
+        ends = self.history.starts_from(cut + 1)  # A unit ends where the next one starts.
+        if cut < opening.start:
+            ends.append(opening.start)
         ends += self.rounds.starts_from(cut + 1)
 
-        def was_needed(end: int, less: int = 0) -> bool:
-            later = less + self.history.tokens_from(end) + self.rounds.tokens_from(end)
+        def was_needed(end: int, reply_tokens: int = 0) -> bool:
+            """Whether the messages up to `end` needed the cut, less a reply of that size."""
+            later = reply_tokens + self.history.tokens_from(end) + self.rounds.tokens_from(end)
             return self._cut(-later - (self.question if end <= opening.start else 0)) >= cut
 
         index = bisect_left(ends, True, key=was_needed)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 from langchain_core.messages import BaseMessage
 
@@ -29,8 +29,6 @@ from langchain_tokenwindow.transcript.quoting import (
     speaker_tag,
 )
 
-Q = TypeVar("Q", tuple[Quote, Line], "Quoted")
-
 
 class Quoted(NamedTuple):
     """A quote that has been let in."""
@@ -47,6 +45,7 @@ class Recalled:
     summary: str = ""
     tool_work: str = ""
     requests: list[tuple[Quote, Line]] = field(default_factory=list)
+    """Without their messages, which may hold pictures, as these are kept between fits."""
     quotes: list[Quoted] = field(default_factory=list)
     """Those from other conversations first, and each conversation's in order."""
     warnings: list[str] = field(default_factory=list)
@@ -58,8 +57,8 @@ class Recalled:
         """Take in what one more strategy gave."""
         self.summary = "\n\n".join(filter(None, (self.summary, other.summary)))
         self.tool_work = "\n\n".join(filter(None, (self.tool_work, other.tool_work)))
-        self.requests = _in_order(self.requests, other.requests)
-        self.quotes = _in_order(self.quotes, other.quotes)
+        self.requests += other.requests
+        self.quotes += other.quotes
         self.warnings += other.warnings
         self.tokens += other.tokens
 
@@ -102,13 +101,16 @@ def consult(pasts: Iterable[tuple[Strategy, Past]], *, shared: bool) -> Steps[Re
         if not isinstance(recall, Recall):
             owner, given = type(strategy).__name__, type(recall).__name__
             raise TypeError(f"{owner}.recall must return a Recall, not {given}.")
-        taken = {_place(q[0]) for q in recalled.requests} | {_place(q[0]) for q in recalled.quotes}
+        taken = {_place(quote) for quote, _ in recalled.requests}
+        taken |= {_place(quoted.quote) for quoted in recalled.quotes}
         if is_ours and isinstance(recall, FrozenRecall) and not taken:
             recall.admitted = recall.admitted or _Admission(past, taken).admit(recall)
             recalled.add(recall.admitted)
         else:
             recalled.add(_Admission(past, taken).admit(recall))
         recalled.today = past.day(past.now)
+    recalled.requests.sort(key=lambda request: _order(*request))
+    recalled.quotes.sort(key=lambda quoted: _order(quoted.quote, quoted.line))
     return recalled
 
 
@@ -134,9 +136,9 @@ class _Admission:
         before = self._left
         return Recalled(
             summary=self._text(recall.summary, quote_summary("")),
-            requests=sorted((quoted[:2] for quoted in self._quotes(recall.requests)), key=_order),
+            requests=[(quote, line) for quote, line, _ in self._quotes(recall.requests)],
             tool_work=self._text(recall.tool_work, quote_tool_work("")),
-            quotes=sorted(self._quotes(recall.quotes), key=_order),
+            quotes=self._quotes(recall.quotes),
             warnings=[recall.warning] if recall.warning else [],
             tokens=before - self._left,
         )
@@ -163,9 +165,8 @@ class _Admission:
             if (place := _place(quote)) in self._taken or (quoted := self._read(quote)) is None:
                 continue
             needed = past.headings(quoted.line.source, quoted.line.day)
-            tokens = past.line_tokens(quoted.line) + sum(
-                map(needed.__getitem__, needed.keys() - headings)
-            )
+            tokens = past.line_tokens(quoted.line)
+            tokens += sum(needed[heading] for heading in needed if heading not in headings)
             if tokens <= left:
                 admitted.append(quoted)
                 self._taken.add(place)
@@ -189,14 +190,8 @@ def _place(quote: Quote) -> Hashable:
     return quote.source, quote.position, quote.time
 
 
-def _in_order(first: list[Q], second: list[Q]) -> list[Q]:
-    """Two lists that are each in order, as one."""
-    return sorted(first + second, key=_order) if first and second else first + second
-
-
-def _order(quoted: Q) -> tuple[bool, date, str, int]:
-    quote, day = quoted[0], quoted[1].day
-    elsewhere = quote.source is not None
+def _order(quote: Quote, line: Line) -> tuple[bool, date, str, int]:
+    day, elsewhere = line.day, quote.source is not None
     return not elsewhere, day if day and elsewhere else date.min, quote.source or "", quote.position
 
 

@@ -48,6 +48,7 @@ class Run(NamedTuple):
     pictures: list[int]
     """The tokens of those pictures before each unit."""
     doubts: list[int | None]
+    """The doubt of each unit whose size is a `Guess`. These are not added up."""
 
 
 class Clip(NamedTuple):
