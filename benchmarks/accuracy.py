@@ -14,8 +14,8 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_openai import ChatOpenAI
 
 from benchmarks import data, recorded, vocabulary
-from langchain_tokenwindow.counting import TokenCounter
 from langchain_tokenwindow.counting.anchor import Anchor
+from langchain_tokenwindow.counting.counter import TokenCounter
 
 FAMILIES = ("gpt-3", "gpt-4o", "gpt-4.", "gpt-4", "gpt-5", "o")
 LABELS = {"gpt-3": "gpt-3.5", "gpt-4.": "gpt-4.1, 4.5", "o": "o-series"}

@@ -8,7 +8,7 @@ from collections import defaultdict
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from benchmarks import data
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from tests.usage.odd_server import OddServer, chat_events
 
 

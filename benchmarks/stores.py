@@ -16,7 +16,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from benchmarks.speed.models import Instant
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow
-from langchain_tokenwindow.stores import open_store
+from langchain_tokenwindow.stores.opening import open_store
 from tests.support.databases import NotInstalled, Postgres, Redis
 
 TURNS = 1000

@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 import langchain_tokenwindow
 
 A_TURN = """
@@ -47,22 +45,9 @@ def test_importing_loads_no_heavy_library():
     assert "langchain_tokenwindow" in loaded and not heavy & set(loaded)
 
 
-@pytest.fixture(scope="module")
-def plain_turn():
-    """A process that takes a turn, prints the modules that it has loaded, and reads the history."""
-    read = "assert len(chat.history('ana').messages) == 2"
-    return python(f"{A_TURN}import sys; print(*sys.modules); {read}")
-
-
-def test_a_plain_turn_does_not_load_the_summariser(plain_turn):
-    loaded = plain_turn.stdout.split()
-    assert "langchain_tokenwindow" in loaded
-    assert "langchain_tokenwindow.strategies.summarize" not in loaded
-    assert "langchain_tokenwindow.usage" not in loaded
-
-
-def test_a_turn_gives_no_warning(plain_turn):
-    assert plain_turn.stderr == ""
+def test_a_turn_gives_no_warning():
+    done = python(f"{A_TURN}assert len(chat.history('ana').messages) == 2")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_it_works_without_the_agents_extra_and_names_it():

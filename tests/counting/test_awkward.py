@@ -8,7 +8,8 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from PIL import Image
 
-from langchain_tokenwindow.counting import TokenCounter, vocabulary
+from langchain_tokenwindow.counting import vocabulary
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import call, function, image_url
 from tests.support.chats import is_exact
 

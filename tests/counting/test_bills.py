@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 
 from benchmarks import recorded
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import call, image_url, weather
 from tests.support import data
 from tests.support.chats import is_exact

@@ -5,7 +5,8 @@ from langchain_core.language_models import BaseChatModel, FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from langchain_tokenwindow.counting import TokenCounter, calibrate
+from langchain_tokenwindow.counting.calibration import calibrate
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import weather
 
 

@@ -9,7 +9,9 @@ from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, trim_messages
 
-from langchain_tokenwindow.counting import Size, TokenCounter, tokenizer
+from langchain_tokenwindow.counting import tokenizer
+from langchain_tokenwindow.counting.counter import TokenCounter
+from langchain_tokenwindow.counting.size import Size
 from langchain_tokenwindow.models.description import DESCRIBING_FIELDS, describe
 from tests.counting.samples import call, function, weather
 

@@ -11,7 +11,8 @@ from langchain_aws import ChatBedrockConverse
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_google_genai import ChatGoogleGenerativeAI
 
-from langchain_tokenwindow.counting import TokenCounter, scaling
+from langchain_tokenwindow.counting import scaling
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import call, function
 
 SONNET = "claude-sonnet-4-5"

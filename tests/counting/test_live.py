@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from langchain_tokenwindow.counting import calibrate
+from langchain_tokenwindow.counting.calibration import calibrate
 from tests.support.live import live_server  # noqa: F401
 
 pytestmark = pytest.mark.live

@@ -9,7 +9,7 @@ import pytest
 from langchain_core.messages import HumanMessage
 from PIL import Image
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import image_url, picture
 
 

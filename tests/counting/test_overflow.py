@@ -5,7 +5,7 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError, OutputParserException
 from langchain_core.messages import HumanMessage
 
-from langchain_tokenwindow.counting import Overflow, read_overflow
+from langchain_tokenwindow.counting.overflow import Overflow, read_overflow
 from tests.support import data
 from tests.support.server import Refused
 

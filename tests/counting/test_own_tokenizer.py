@@ -6,7 +6,7 @@ import pickle
 import pytest
 import tokenizers
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 
 WORDS = {
     "version": "1.0",

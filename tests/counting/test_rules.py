@@ -6,7 +6,7 @@ The tokenizer gives a token for each character, so that a sum can be checked by 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import call, function, image_url, weather
 
 CHAT, RESPONSES = {"use_responses_api": False}, {"use_responses_api": True}

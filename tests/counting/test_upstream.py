@@ -10,7 +10,7 @@ from langchain_openai.chat_models import base
 
 import langchain_tokenwindow
 from langchain_tokenwindow import _compat
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.models.chains import steps
 from tests.counting.samples import Person, call
 

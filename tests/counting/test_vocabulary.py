@@ -10,7 +10,8 @@ import pytest
 import tiktoken
 from tiktoken_ext import openai_public
 
-from langchain_tokenwindow.counting import TokenCounter, vocabulary
+from langchain_tokenwindow.counting import vocabulary
+from langchain_tokenwindow.counting.counter import TokenCounter
 
 TEXTS = [
     "Plain English words, mostly.",

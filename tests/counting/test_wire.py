@@ -16,7 +16,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from tests.counting.samples import Person, call, function, image_url, picture, weather
 from tests.support.server import Refused, Reply, Server
 

@@ -19,7 +19,8 @@ from langchain_tokenwindow import (
     Strategy,
     TokenWindow,
 )
-from langchain_tokenwindow.strategies.digest import entries, log_of
+from langchain_tokenwindow.strategies.digest import entries
+from langchain_tokenwindow.strategies.digest.log import log_of
 from tests.digest.helpers import TASK, fit, round_, rounds, scans, small_talk, turn
 
 

@@ -7,7 +7,8 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import ConfigurableField
 
-from langchain_tokenwindow.counting import Limits, TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
+from langchain_tokenwindow.models.spec import Limits
 from tests.counting.samples import Person, weather
 
 

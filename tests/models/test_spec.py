@@ -10,7 +10,7 @@ from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI
 
 from benchmarks import catalogue
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.models.names import normalise
 from tests.support.versions import needs
 

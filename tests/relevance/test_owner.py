@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from langchain_core.runnables import RunnableLambda
 
 from langchain_tokenwindow import InMemoryStore, Relevance, RunnableWithMemory, open_store
-from langchain_tokenwindow.stores.base import StoreError
+from langchain_tokenwindow.stores.types import StoreError
 from langchain_tokenwindow.stores.withheld import withhold
 from tests.relevance.helpers import FACT, QUESTION, Concepts, Database, Worker, buried, said, window
 from tests.support.chats import chat, empty_cache, prose, tool_round

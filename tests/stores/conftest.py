@@ -2,7 +2,7 @@ import pytest
 import redis
 import sqlalchemy
 
-from langchain_tokenwindow.stores import open_store
+from langchain_tokenwindow.stores.opening import open_store
 
 DURABLE = ["sqlite", "postgres", "redis"]
 BORROWED = ["sqlite-engine", "postgres-engine", "redis-client"]

@@ -22,8 +22,9 @@ from langchain_core.messages import (
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-from langchain_tokenwindow.stores import StoreError, codec, session_key
+from langchain_tokenwindow.stores import codec
 from langchain_tokenwindow.stores.codec import decode, encode
+from langchain_tokenwindow.stores.types import StoreError, session_key
 
 texts = st.text(st.characters(exclude_categories=()), max_size=8) | st.sampled_from(
     ["$", '{"$":', "\ud83d\ude00"]

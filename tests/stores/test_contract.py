@@ -9,7 +9,7 @@ from uuid import uuid4
 import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 
-from langchain_tokenwindow.stores import Page
+from langchain_tokenwindow.stores.types import Page
 from tests.stores.helpers import turn, turns_in
 from tests.stores.samples import EVERYTHING
 

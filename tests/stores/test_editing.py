@@ -7,7 +7,10 @@ from uuid import uuid4
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_tokenwindow.stores import InMemoryStore, StoreError, open_store, positions
+from langchain_tokenwindow.stores import positions
+from langchain_tokenwindow.stores.memory import InMemoryStore
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import StoreError
 from tests.stores.helpers import turn, turns_in
 from tests.support.databases import Redis, server_or_skip
 

@@ -13,7 +13,8 @@ import sqlalchemy
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from langchain_tokenwindow.stores import StoreError, open_store
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import StoreError
 from tests.stores.helpers import turn, turns_in
 from tests.support.databases import PASSWORD, Postgres, Redis, server_or_skip
 

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 import pytest
 import redis
 
-from langchain_tokenwindow.stores import Listing, StoreError, open_store
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import Listing, StoreError
 from tests.stores.helpers import turn
 from tests.stores.raw import connect, contents, without_generated_ids, write_version_1
 from tests.stores.samples import EVERYTHING

@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 import sqlalchemy
 
-from langchain_tokenwindow.stores import StoreError, engine, open_store, schema, sqlite
+from langchain_tokenwindow.stores import engine, schema, sqlite
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import StoreError
 from tests.stores.helpers import fork, run_processes, turn, turns_in
 from tests.stores.raw import connect, contents, without_generated_ids, write_version_1
 from tests.stores.samples import EVERYTHING

@@ -13,7 +13,10 @@ import redis.asyncio
 import sqlalchemy
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from langchain_tokenwindow.stores import InMemoryStore, StoreError, open_store, opening
+from langchain_tokenwindow.stores import opening
+from langchain_tokenwindow.stores.memory import InMemoryStore
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import StoreError
 from tests.stores.helpers import run_processes, turn
 from tests.support.databases import PASSWORD, Redis, free_port, server_or_skip
 

@@ -10,8 +10,9 @@ import pytest
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow
 from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.stores import InMemoryStore, Page, Store, session_key
-from langchain_tokenwindow.stores.base import cache_name
+from langchain_tokenwindow.stores.base import Store, cache_name
+from langchain_tokenwindow.stores.memory import InMemoryStore
+from langchain_tokenwindow.stores.types import Page, session_key
 from tests.stores.helpers import turn, turns_in
 from tests.support.chats import MODEL, Scripted, session
 

@@ -5,8 +5,10 @@ from uuid import uuid4
 import pytest
 
 from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.stores import InMemoryStore, open_store, sql
+from langchain_tokenwindow.stores import sql
 from langchain_tokenwindow.stores.base import cache_name
+from langchain_tokenwindow.stores.memory import InMemoryStore
+from langchain_tokenwindow.stores.opening import open_store
 from tests.stores.helpers import turn
 from tests.stores.raw import connect, contents
 

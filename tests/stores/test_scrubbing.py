@@ -8,7 +8,9 @@ from contextlib import closing
 import pytest
 import sqlalchemy
 
-from langchain_tokenwindow.stores import StoreError, open_store, sqlite
+from langchain_tokenwindow.stores import sqlite
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import StoreError
 from tests.stores.helpers import turn
 
 REMOVALS = {

@@ -12,9 +12,11 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
-from langchain_tokenwindow.stores import StoreError, builtin, open_store
+from langchain_tokenwindow.stores import builtin
 from langchain_tokenwindow.stores.conversation import open_stored
+from langchain_tokenwindow.stores.opening import open_store
 from langchain_tokenwindow.stores.sql import _READ
+from langchain_tokenwindow.stores.types import StoreError
 from langchain_tokenwindow.transcript.receipt import with_sent
 from langchain_tokenwindow.transcript.transcript import Transcript
 from tests.stores.helpers import run_processes, turn, turns_in

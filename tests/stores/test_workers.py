@@ -9,7 +9,7 @@ from threading import Barrier, Event, Thread
 
 import pytest
 
-from langchain_tokenwindow.stores import open_store
+from langchain_tokenwindow.stores.opening import open_store
 from tests.stores.helpers import fork, kill_midway, run_processes, turn, turns_in
 
 

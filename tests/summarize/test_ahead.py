@@ -11,7 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from langchain_tokenwindow import InMemoryStore, RunnableWithMemory, TokenUsageCallbackHandler
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
-from langchain_tokenwindow.strategies.summarize import await_summaries, wait_for_summaries
+from langchain_tokenwindow.strategies.jobs import await_summaries, wait_for_summaries
 from tests.summarize.support import is_summary, repeat_facts, stored_chain, summarising
 from tests.support.chats import Scripted, chat, prose, session, text_of
 

@@ -18,7 +18,7 @@ from langchain_tokenwindow import (
     TokenWindow,
     open_store,
 )
-from langchain_tokenwindow.strategies.summarize import wait_for_summaries
+from langchain_tokenwindow.strategies.jobs import wait_for_summaries
 from tests.summarize.support import QUESTION, fact, repeat_facts, stored_chain, summarising
 from tests.support.chats import MODEL, Scripted, chat, session, text_of
 

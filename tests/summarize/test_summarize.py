@@ -17,7 +17,7 @@ from langchain_tokenwindow import (
     TokenUsageCallbackHandler,
     TokenWindow,
 )
-from langchain_tokenwindow.strategies.summarize import wait_for_summaries
+from langchain_tokenwindow.strategies.jobs import wait_for_summaries
 from tests.summarize.support import (
     QUESTION,
     fact,

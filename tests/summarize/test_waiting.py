@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_tokenwindow import InMemoryStore, Summarize, TokenWindow
 from langchain_tokenwindow.strategies import jobs
-from langchain_tokenwindow.strategies.summarize import await_summaries, wait_for_summaries
+from langchain_tokenwindow.strategies.jobs import await_summaries, wait_for_summaries
 from tests.summarize.support import QUESTION, fact, repeat_facts, stored_chain, summarising
 from tests.support.chats import MODEL, Scripted, chat, prose, session, text_of, tool_round
 

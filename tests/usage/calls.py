@@ -6,7 +6,7 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 
 QUESTION = "Tell me about internationalisation."
 ANSWER = "Internationalisation prepares software for translation; 国際化は翻訳の準備です。"

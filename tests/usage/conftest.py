@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from tests.usage.odd_server import OddServer
 
 

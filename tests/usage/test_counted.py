@@ -13,8 +13,8 @@ from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGenerationChunk
 from PIL import Image
 
-from langchain_tokenwindow.counting import TokenCounter
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler
+from langchain_tokenwindow.counting.counter import TokenCounter
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from tests.support.server import Reply
 from tests.support.versions import needs
 from tests.usage.calls import ANSWER, QUESTION, WAYS, WEATHER, billed, count, start, tokens

@@ -5,7 +5,8 @@ from langchain.agents import create_agent
 
 from langchain_tokenwindow import RunnableWithMemory, Summarize, TokenWindow, wait_for_summaries
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler, timeline
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.picture import timeline
 from tests.support.server import Reply
 from tests.usage.calls import WAYS, billed, tokens
 from tests.usage.test_timeline import heights, parsed, rows

@@ -11,7 +11,8 @@ from langchain.agents import create_agent
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessageChunk
 
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler, tracker
+from langchain_tokenwindow.usage import tracker
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from tests.support.server import Refused
 from tests.support.versions import needs
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, count, result, start, tokens

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import HumanMessage
 
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler, Usage
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from langchain_tokenwindow.usage.prices import PriceList
+from langchain_tokenwindow.usage.records import Usage
 from tests.usage.calls import ANSWER, QUESTION, record, result, say, start, tokens
 
 HELLO = [HumanMessage("Hello")]  # 8 tokens as a request.

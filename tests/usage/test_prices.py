@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import HumanMessage
 
-from langchain_tokenwindow.usage import Price, TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.prices import Price
 from tests.usage.calls import QUESTION, record, result
 
 MILLION = 1_000_000

@@ -8,7 +8,9 @@ from langchain_core.messages import HumanMessage
 from langchain_google_genai import ChatGoogleGenerativeAI
 
 from langchain_tokenwindow import TokenWindow
-from langchain_tokenwindow.usage import Price, TokenUsageCallbackHandler, timeline
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.picture import timeline
+from langchain_tokenwindow.usage.prices import Price
 from tests.support.versions import needs
 from tests.usage.calls import QUESTION, WAYS, tokens
 

@@ -11,7 +11,8 @@ from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
 
 from langchain_tokenwindow import InMemoryStore, TokenWindow, WindowedChatHistory
-from langchain_tokenwindow.usage import Price, timeline
+from langchain_tokenwindow.usage.picture import timeline
+from langchain_tokenwindow.usage.prices import Price
 from langchain_tokenwindow.window.bar import COLOURS
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -10,7 +10,9 @@ from langchain_core.runnables import RunnableLambda, RunnableParallel
 
 from langchain_tokenwindow import RunnableWithMemory
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
-from langchain_tokenwindow.usage import TokenUsageCallbackHandler, Usage, UsageReport
+from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
+from langchain_tokenwindow.usage.records import Usage
+from langchain_tokenwindow.usage.totals import UsageReport
 from tests.usage.calls import ANSWER, QUESTION, WAYS, billed, record, result, start, tokens
 
 

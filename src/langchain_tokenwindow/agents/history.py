@@ -11,8 +11,8 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow.agents.threads import OtherThreads, ref_to
 from langchain_tokenwindow.cache import derived, size_of
-from langchain_tokenwindow.strategies.relevance import Relevance
 from langchain_tokenwindow.strategies.relevance.sources import Entry, Stored
+from langchain_tokenwindow.strategies.relevance.strategy import Relevance
 from langchain_tokenwindow.transcript.messages import is_reply, plain_text
 from langchain_tokenwindow.transcript.quoting import HISTORY_TOOLS, escape, speaker_tag
 from langchain_tokenwindow.transcript.receipt import Receipt

@@ -35,8 +35,14 @@ from langchain_tokenwindow.agents.stand_in import FittedRequest
 from langchain_tokenwindow.agents.state import WindowState, checkpoint_only_new_messages
 from langchain_tokenwindow.agents.stored_turn import StoredTurn
 from langchain_tokenwindow.bridge import Steps, arun, offload, run, running_future
-from langchain_tokenwindow.stores import Store, open_store, session_key
-from langchain_tokenwindow.stores.types import HistoryChangedError, SessionId, check_owner
+from langchain_tokenwindow.stores.base import Store
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import (
+    HistoryChangedError,
+    SessionId,
+    check_owner,
+    session_key,
+)
 from langchain_tokenwindow.transcript.messages import as_messages, is_reply, is_result
 from langchain_tokenwindow.transcript.receipt import RECEIPT, Receipt, noted
 from langchain_tokenwindow.transcript.turns import has_calls

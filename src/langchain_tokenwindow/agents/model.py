@@ -14,7 +14,7 @@ from langchain_tokenwindow.agents.run import AgentRun
 from langchain_tokenwindow.agents.stored_turn import StoredTurn
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.models.chains import Step, bound_model
-from langchain_tokenwindow.stores import Store
+from langchain_tokenwindow.stores.base import Store
 from langchain_tokenwindow.transcript.messages import as_messages, copy_message
 from langchain_tokenwindow.window.fit import Fitted, leaves_out
 from langchain_tokenwindow.window.fitted_model import FittedModel, merged, replace_models

@@ -5,7 +5,7 @@ import re
 from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow.agents.checkpoints import Checkpoints
-from langchain_tokenwindow.stores import session_key
+from langchain_tokenwindow.stores.types import session_key
 
 # A namespace lists the steps that a graph runs inside, as in "tools:ID|model:ID".
 _INSIDE_AN_AGENT = re.compile(r"(?:^|\|)(?:tools|model|[^|]*\.(?:before|after)_\w+):[^|]*\|")

@@ -11,10 +11,17 @@ from langchain_core.messages import BaseMessage
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.stores import Store, open_store, session_key
-from langchain_tokenwindow.stores.base import cache_name
+from langchain_tokenwindow.stores.base import Store, cache_name
 from langchain_tokenwindow.stores.conversation import open_stored
-from langchain_tokenwindow.stores.types import Asker, Page, SessionId, check_owner, owner_key
+from langchain_tokenwindow.stores.opening import open_store
+from langchain_tokenwindow.stores.types import (
+    Asker,
+    Page,
+    SessionId,
+    check_owner,
+    owner_key,
+    session_key,
+)
 from langchain_tokenwindow.stores.withheld import repeats_withheld, withhold
 from langchain_tokenwindow.transcript.messages import as_messages, role, whole
 from langchain_tokenwindow.transcript.receipt import as_given, as_sent

@@ -21,7 +21,7 @@ from langchain_tokenwindow.chains.prompts import fixed_texts
 from langchain_tokenwindow.chains.turn import Turn
 from langchain_tokenwindow.models.chains import bound_model
 from langchain_tokenwindow.strategies.base import Strategy
-from langchain_tokenwindow.strategies.relevance import Relevance
+from langchain_tokenwindow.strategies.relevance.strategy import Relevance
 from langchain_tokenwindow.transcript.messages import copy_message
 from langchain_tokenwindow.transcript.transcript import Transcript
 from langchain_tokenwindow.transcript.turns import last_turn, leading_system

@@ -15,7 +15,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
 
-from langchain_tokenwindow.counting import Overflow
+from langchain_tokenwindow.counting.overflow import Overflow
 from langchain_tokenwindow.transcript.receipt import Learned
 from langchain_tokenwindow.transcript.transcript import Transcript
 from langchain_tokenwindow.window.fit import Fitted

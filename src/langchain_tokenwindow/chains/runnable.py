@@ -25,8 +25,8 @@ from langchain_tokenwindow.chains.steps import with_memory_steps
 from langchain_tokenwindow.chains.tracing import Trace
 from langchain_tokenwindow.chains.turn import Turn
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.stores import Store, session_key
-from langchain_tokenwindow.stores.types import Asker, SessionId
+from langchain_tokenwindow.stores.base import Store
+from langchain_tokenwindow.stores.types import Asker, SessionId, session_key
 from langchain_tokenwindow.window.budget import check_budget
 from langchain_tokenwindow.window.event_streams import StreamsEvents
 from langchain_tokenwindow.window.request import zone_of

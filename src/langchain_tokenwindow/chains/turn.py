@@ -16,7 +16,7 @@ from langchain_tokenwindow.chains.redaction import LEFT_OUT, Contents, follow
 from langchain_tokenwindow.chains.replies import ReplyReader, joined, without_echo
 from langchain_tokenwindow.chains.saving import Exchange, OpenTurn
 from langchain_tokenwindow.counting.failures import was_accepted
-from langchain_tokenwindow.stores import StoreError
+from langchain_tokenwindow.stores.types import StoreError
 from langchain_tokenwindow.transcript.messages import is_reply, role
 from langchain_tokenwindow.transcript.quoting import MOST_CHARACTERS_A_TOKEN
 from langchain_tokenwindow.transcript.receipt import Receipt, as_given, noted, with_notes, with_sent

@@ -17,7 +17,8 @@ from langchain_tokenwindow.counting.reasoning import Reasoning
 from langchain_tokenwindow.counting.schemas import Schema, spaced
 from langchain_tokenwindow.counting.template import TemplateCounter, declaration
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
-from langchain_tokenwindow.models import ModelSpec, names
+from langchain_tokenwindow.models import names
+from langchain_tokenwindow.models.spec import ModelSpec
 
 
 class _ToolPrompt(NamedTuple):

@@ -13,17 +13,18 @@ from langchain_tokenwindow.counting.chat_templates import Measured
 from langchain_tokenwindow.counting.claude import ClaudeCounter
 from langchain_tokenwindow.counting.gemini import GeminiCounter
 from langchain_tokenwindow.counting.keys import call_key
-from langchain_tokenwindow.counting.openai import OpenAICounter
+from langchain_tokenwindow.counting.openai.counter import OpenAICounter
 from langchain_tokenwindow.counting.own_tokenizer import OwnTokenizer
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.schemas import compact
 from langchain_tokenwindow.counting.template import TemplateCounter
-from langchain_tokenwindow.models import Limits, ModelSpec, catalogue
+from langchain_tokenwindow.models import catalogue
 from langchain_tokenwindow.models.chains import Bound, bound_model
 from langchain_tokenwindow.models.description import Description, describe, with_name
 from langchain_tokenwindow.models.names import versioned
 from langchain_tokenwindow.models.resolve import identify, model_id, resolve
 from langchain_tokenwindow.models.settings import PROMPT, read_settings
+from langchain_tokenwindow.models.spec import Limits, ModelSpec
 from langchain_tokenwindow.transcript.messages import as_messages, role
 from langchain_tokenwindow.transcript.reported import first_text
 from langchain_tokenwindow.transcript.turns import last_compaction, last_question, leading_system

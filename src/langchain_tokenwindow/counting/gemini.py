@@ -17,7 +17,7 @@ from langchain_tokenwindow.counting.schemas import (
     follow,
 )
 from langchain_tokenwindow.counting.template import TemplateCounter, declaration
-from langchain_tokenwindow.models import ModelSpec
+from langchain_tokenwindow.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from langchain_tokenwindow.counting.size import Size, guess
-from langchain_tokenwindow.models import ModelSpec, catalogue, names
+from langchain_tokenwindow.models import catalogue, names
+from langchain_tokenwindow.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)

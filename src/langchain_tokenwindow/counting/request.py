@@ -23,8 +23,8 @@ from langchain_tokenwindow.counting.offer import Offer
 from langchain_tokenwindow.counting.schemas import compact
 from langchain_tokenwindow.counting.size import Size
 from langchain_tokenwindow.counting.tokenizer import Tokenizer, remember
-from langchain_tokenwindow.models import ModelSpec
 from langchain_tokenwindow.models.settings import max_output
+from langchain_tokenwindow.models.spec import ModelSpec
 from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.reported import as_mapping, first_text
 from langchain_tokenwindow.transcript.turns import holds_results

@@ -27,7 +27,7 @@ from langchain_tokenwindow.counting.scaling import Scaling, scaled
 from langchain_tokenwindow.counting.schemas import Schema, compact, spaced
 from langchain_tokenwindow.counting.size import Size, estimate, total
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
-from langchain_tokenwindow.models import ModelSpec
+from langchain_tokenwindow.models.spec import ModelSpec
 from langchain_tokenwindow.transcript.blocks import is_thinking
 
 _CALL_SIGNATURES = "__gemini_function_call_thought_signatures__"

@@ -15,12 +15,8 @@ from langchain_tokenwindow.stores.types import (
     Listing,
     Page,
     SessionId,
-    StoreError,
     check_owner,
-    session_key,
 )
-
-__all__ = ["Listing", "Page", "SessionId", "Store", "StoreError", "cache_name", "session_key"]
 
 S = TypeVar("S")
 P = ParamSpec("P")

@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow.cache import cached_property
-from langchain_tokenwindow.stores import Store
+from langchain_tokenwindow.stores.base import Store
 from langchain_tokenwindow.transcript.quoting import day_tag, escape, speaker_tag
 from langchain_tokenwindow.transcript.times import local_time
 from langchain_tokenwindow.transcript.transcript import Memo, Notes, Transcript

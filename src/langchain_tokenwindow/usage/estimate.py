@@ -4,7 +4,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, Generation
 
 from langchain_tokenwindow.cache import cached_property
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.usage.billing import PricedRequest
 from langchain_tokenwindow.usage.stream import Stream
 

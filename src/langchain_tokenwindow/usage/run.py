@@ -12,7 +12,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generation, LLMResult
 from langchain_core.runnables import ensure_config
 
-from langchain_tokenwindow.counting import TokenCounter, failures
+from langchain_tokenwindow.counting import failures
+from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG
 from langchain_tokenwindow.usage.billing import PricedRequest, bill, block_types
 from langchain_tokenwindow.usage.endpoint import Endpoint

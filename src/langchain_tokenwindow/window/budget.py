@@ -7,8 +7,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from langchain_tokenwindow.cache import cached_property
-from langchain_tokenwindow.counting import Overflow, RequestCounter
 from langchain_tokenwindow.counting.anchor import Anchor
+from langchain_tokenwindow.counting.overflow import Overflow
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.models.chains import Step, UnchosenModel, chat_model
 from langchain_tokenwindow.transcript.messages import is_reply
 from langchain_tokenwindow.transcript.receipt import CEILING_SECONDS, Learned

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from langchain_tokenwindow.strategies.base import BuiltinStrategy
-from langchain_tokenwindow.strategies.digest import Digest
+from langchain_tokenwindow.strategies.digest.strategy import Digest
 from langchain_tokenwindow.transcript.turns import opens_turn
 from langchain_tokenwindow.window.landmarks import Landmarks
 from langchain_tokenwindow.window.measure import Sizes

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 
 from langchain_tokenwindow.cache import cached_property
-from langchain_tokenwindow.counting import RequestCounter
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.providers.lasting import lasting, still_in_force
 from langchain_tokenwindow.providers.repair import repair_messages
 from langchain_tokenwindow.transcript.messages import is_reply, plain_text

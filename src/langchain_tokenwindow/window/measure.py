@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_tokenwindow.counting import RequestCounter
 from langchain_tokenwindow.counting.anchor import request_bill
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.providers.lasting import goes_to_program, program_call_ids
 from langchain_tokenwindow.providers.media import count_pictures, without_media
 from langchain_tokenwindow.providers.repair import repair_messages

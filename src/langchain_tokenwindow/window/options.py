@@ -9,7 +9,8 @@ from uuid import uuid4
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.counting import RequestCounter, TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.strategies.base import Strategy
 from langchain_tokenwindow.window.report import Fit

@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.bridge import Steps, in_thread
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Log, Past, Recall, Strategy
-from langchain_tokenwindow.strategies.digest import Digest
+from langchain_tokenwindow.strategies.digest.strategy import Digest
 from langchain_tokenwindow.strategies.quotes import Quoted, admit, in_order
 from langchain_tokenwindow.transcript.messages import copy_message
 from langchain_tokenwindow.transcript.quoting import (

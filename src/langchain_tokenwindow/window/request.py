@@ -10,10 +10,10 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 
-from langchain_tokenwindow.counting import RequestCounter
+from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.providers.caching import CacheRules
-from langchain_tokenwindow.stores import Store
+from langchain_tokenwindow.stores.base import Store
 from langchain_tokenwindow.transcript.messages import as_messages, role
 from langchain_tokenwindow.transcript.receipt import Learned, Receipt
 from langchain_tokenwindow.transcript.transcript import Transcript

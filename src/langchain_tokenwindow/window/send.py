@@ -9,7 +9,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.counting import Overflow, read_overflow
+from langchain_tokenwindow.counting.overflow import Overflow, read_overflow
 from langchain_tokenwindow.providers.caching import is_breakpoint_error
 from langchain_tokenwindow.providers.media import count_pictures
 from langchain_tokenwindow.providers.thinking import is_signature_error

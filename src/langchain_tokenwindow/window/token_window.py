@@ -9,10 +9,10 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_tokenwindow.bridge import Steps, arun, run
-from langchain_tokenwindow.counting import TokenCounter
+from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.models.chains import Step, chat_model
 from langchain_tokenwindow.strategies.base import Strategy
-from langchain_tokenwindow.strategies.digest import Digest
+from langchain_tokenwindow.strategies.digest.strategy import Digest
 from langchain_tokenwindow.window.budget import check_budget
 from langchain_tokenwindow.window.documents import document_filter
 from langchain_tokenwindow.window.fit import fit

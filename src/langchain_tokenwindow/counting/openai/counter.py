@@ -17,7 +17,8 @@ from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.scaling import Scaling, scaled
 from langchain_tokenwindow.counting.size import Size
 from langchain_tokenwindow.counting.tokenizer import Tokenizer, named
-from langchain_tokenwindow.models import ModelSpec, catalogue
+from langchain_tokenwindow.models import catalogue
+from langchain_tokenwindow.models.spec import ModelSpec
 
 _GATEWAY_REASONING = ("reasoning_content", "reasoning_details")
 

@@ -4,8 +4,3 @@
 `reader` is the background job that has a model read them, with the wording in `prompt`. `ledger`
 keeps the result.
 """
-
-from langchain_tokenwindow.strategies.facts.ledger import Fact
-from langchain_tokenwindow.strategies.facts.strategy import Facts
-
-__all__ = ["Fact", "Facts"]

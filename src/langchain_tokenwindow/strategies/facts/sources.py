@@ -14,8 +14,8 @@ from typing import NamedTuple
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.stores.base import Listing, Page, Store, cache_name
-from langchain_tokenwindow.stores.types import HistoryChangedError
+from langchain_tokenwindow.stores.base import Store, cache_name
+from langchain_tokenwindow.stores.types import HistoryChangedError, Listing, Page
 from langchain_tokenwindow.stores.withheld import note_name
 from langchain_tokenwindow.transcript.receipt import as_sent
 from langchain_tokenwindow.transcript.turns import opens_turn

@@ -8,8 +8,8 @@ from typing import Any
 from langchain_core.runnables import Runnable
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.stores.base import SessionId, Store, check_store, session_key
-from langchain_tokenwindow.stores.types import HistoryChangedError
+from langchain_tokenwindow.stores.base import Store, check_store
+from langchain_tokenwindow.stores.types import HistoryChangedError, SessionId, session_key
 from langchain_tokenwindow.stores.withheld import shown_name
 from langchain_tokenwindow.strategies.asking import check_model, model_to_ask
 from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Quote, Recall

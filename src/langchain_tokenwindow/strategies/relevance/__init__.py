@@ -5,8 +5,3 @@ messages and `packing` fill the allowance. Beneath those, `terms` turns text int
 and `bm25` search them, `index` adds each message's record, and `pieces` and `owner` keep the index
 of a conversation and of an owner up to date. `search` and `hits` look words up in the same index.
 """
-
-from .hits import Hit, search_conversations
-from .strategy import Relevance, Scorer
-
-__all__ = ["Hit", "Relevance", "Scorer", "search_conversations"]

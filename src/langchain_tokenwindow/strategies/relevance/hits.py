@@ -5,7 +5,8 @@ from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.stores.base import SessionId, Store, check_store, session_key
+from langchain_tokenwindow.stores.base import Store, check_store
+from langchain_tokenwindow.stores.types import SessionId, session_key
 from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.turns import opens_turn
 

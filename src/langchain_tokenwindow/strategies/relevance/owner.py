@@ -10,7 +10,8 @@ from operator import attrgetter
 import numpy as np
 
 from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.stores.base import Listing, Store, cache_name
+from langchain_tokenwindow.stores.base import Store, cache_name
+from langchain_tokenwindow.stores.types import Listing
 from langchain_tokenwindow.transcript.transcript import Memo, memo_bytes
 
 from .bm25 import TextIndex

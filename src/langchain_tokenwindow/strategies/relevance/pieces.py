@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import Stemmer  # type: ignore[import-not-found]
 
-from langchain_tokenwindow.stores.base import StoreError
+from langchain_tokenwindow.stores.types import StoreError
 
 from .bm25 import TextIndex
 from .index import EMPTY, RECORD, index_messages

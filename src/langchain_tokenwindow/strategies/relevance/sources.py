@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.cache import cached_property
-from langchain_tokenwindow.stores.base import Listing, Page, Store
+from langchain_tokenwindow.stores.base import Store
+from langchain_tokenwindow.stores.types import Listing, Page
 from langchain_tokenwindow.stores.withheld import ANY_WITHHELD, note_name
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.transcript.messages import plain_text, role

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.stores.base import StoreError
+from langchain_tokenwindow.stores.types import StoreError
 
 from .bm25 import Floats
 from .embedder import Embedder

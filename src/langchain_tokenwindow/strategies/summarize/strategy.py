@@ -20,7 +20,7 @@ from langchain_tokenwindow.models import chains
 from langchain_tokenwindow.stores.types import HistoryChangedError
 from langchain_tokenwindow.strategies.asking import check_model, model_to_ask, tagged_config
 from langchain_tokenwindow.strategies.base import SUMMARY_TAG, BuiltinStrategy, Past, Recall
-from langchain_tokenwindow.strategies.digest import log_of
+from langchain_tokenwindow.strategies.digest.log import log_of
 from langchain_tokenwindow.strategies.jobs import jobs
 from langchain_tokenwindow.strategies.lease import Lease
 from langchain_tokenwindow.strategies.summarize.prompts import PROMPT

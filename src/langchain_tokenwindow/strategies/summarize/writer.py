@@ -9,7 +9,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.counting import read_overflow
+from langchain_tokenwindow.counting.overflow import read_overflow
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.strategies.asking import CutOffError, ask, background_config
 from langchain_tokenwindow.strategies.base import Past

@@ -10,8 +10,6 @@ from langchain_tokenwindow.usage.picture.calls import DrawnCall, read_calls
 from langchain_tokenwindow.usage.prices import Price, PriceList
 from langchain_tokenwindow.usage.records import Usage
 
-__all__ = ["Timeline", "timeline"]
-
 
 class Timeline:
     """The picture that `timeline` returns. A notebook shows it, and `save` writes it to a file.
