@@ -9,8 +9,10 @@ from langchain.agents import AgentState, create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
-from langgraph.graph import add_messages
+from langgraph.graph import MessagesState, StateGraph, add_messages
+from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command
 
 from langchain_tokenwindow import TokenWindow
@@ -95,8 +97,9 @@ def test_nothing_that_an_intruder_writes_reaches_a_later_request(server, store, 
     given = {"messages": [HumanMessage("Intruding", id=asked.id if how == "overwrite" else None)]}
     if how == "update":
         agent.update_state(thread(owner="bob"), given)
-    elif how == "abandoned":  # The run ends before the middleware is reached.
-        agent.invoke(given, thread(owner="bob"), interrupt_before="*")
+    elif how == "abandoned":  # The run would end before the middleware is reached.
+        with pytest.raises(PermissionError):
+            agent.invoke(given, thread(owner="bob"), interrupt_before="*")
     else:
         back = {"checkpoint_id": after_turn(agent, 2)} if how == "time travel" else {}
         with pytest.raises(PermissionError):
@@ -137,6 +140,46 @@ def test_an_intruder_cannot_answer_or_cancel_an_interrupt(server, store, saver, 
     agent.invoke(APPROVE, thread())
     assert stored(store) == ["One !a", "", "echoed a", "Done."]
     assert not any("Intruding" in str(call.body) for call in server.calls)
+
+
+@pytest.mark.parametrize("other", ["bob", None])
+@pytest.mark.parametrize("kind", ["stored", "erased", "older than the store", "no store"])
+async def test_another_owner_is_shown_nothing_and_writes_nothing(server, store, kind, other):
+    saver = InMemorySaver()
+    agent = stored_agent(server, None if kind == "no store" else store, saver)
+    is_older = kind == "older than the store"
+    say(create_agent(server.openai(), checkpointer=saver) if is_older else agent, "Secret")
+    if kind == "erased":
+        store.erase("ana")
+    config, given, shown = thread(owner=other), {"messages": ["Intruding"]}, []
+    checkpoints = list(saver.list(None))
+
+    for start in (None, given, Command(update=given)):
+        with pytest.raises(PermissionError):
+            agent.invoke(start, config)
+        with pytest.raises(PermissionError):
+            shown += agent.stream(start, config, stream_mode=["values", "debug"])
+        with pytest.raises(PermissionError):
+            await agent.with_config(config).ainvoke(start)
+        with pytest.raises(PermissionError):
+            async for event in agent.astream_events(start, config):
+                shown.append(event)
+    assert shown == [] and list(saver.list(None)) == checkpoints
+
+
+def test_an_agent_without_the_middleware_is_langchains_own(server):
+    assert type(create_agent(server.openai())) is CompiledStateGraph
+
+
+@each_saver
+def test_an_intruders_input_to_an_outer_graph_is_undone(server, store, saver):
+    graph = StateGraph(MessagesState).add_node("agent", stored_agent(server, store))
+    outer = graph.set_entry_point("agent").compile(saver)
+    say(outer, "One")
+    with pytest.raises(PermissionError):
+        say(outer, "Intruding", owner="bob")
+    say(outer, "Two")
+    assert last_sent(server) == ["One", "Done.", "Two"]
 
 
 def test_a_thread_goes_on_with_the_owner_that_it_is_given_to(server, store, saver):
@@ -261,14 +304,14 @@ def test_only_agents_with_the_middleware_and_the_default_messages_get_deltas(ser
 
 
 @each_saver
-def test_an_update_that_runs_no_step_reaches_no_later_request(server, store, saver):
+def test_only_the_owners_update_that_runs_no_step_reaches_a_later_request(server, store, saver):
     agent = stored_agent(server, store, saver)
     say(agent, "One")
-    agent.invoke(Command(update={"messages": [("user", "Bob was here")]}), thread(owner="bob"))
+    with pytest.raises(PermissionError):
+        agent.invoke(Command(update={"messages": [("user", "Bob was here")]}), thread(owner="bob"))
+    agent.invoke(Command(update={"messages": [("user", "Ana was here")]}), thread())
     say(agent, "Two")
-    say(agent, "Three")
-    assert last_sent(server) == ["One", "Done.", "Two", "Done.", "Three"]
-    assert stored(store)[:-1] == last_sent(server)
+    assert last_sent(server) == ["One", "Done.", "Ana was here", "Two"]
 
 
 @each_saver

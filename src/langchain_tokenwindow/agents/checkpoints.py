@@ -1,7 +1,8 @@
 """Whose a thread's checkpoints are, and undoing those that someone else has written.
 
-LangGraph saves a run's input, a resumed run's answer and `update_state` before any middleware can
-refuse them. But it notes the config's `owner` in each checkpoint, so they can be found afterwards.
+`door.py` refuses another owner's run. It cannot refuse `update_state`, or the run of an outer graph
+that has the agent as a node, and LangGraph saves those before any middleware sees them. But it
+notes the config's `owner` in each checkpoint, so they can be found afterwards.
 """
 
 from collections.abc import Callable
@@ -47,7 +48,7 @@ class Checkpoints:
     """The checkpoints of the thread that a step is running on."""
 
     def __init__(self, saver: BaseCheckpointSaver[Any], config: RunnableConfig) -> None:
-        self._saver, self._thread = saver, str(config["configurable"]["thread_id"])
+        self._saver, self._thread = saver, str(config["configurable"].get("thread_id"))
         # This is how the run's own checkpoints name their owner. A UUID is left out of them.
         self._caller = _writer(get_checkpoint_metadata(config, {}))
 
@@ -62,21 +63,26 @@ class Checkpoints:
         checkpoint = {**empty_checkpoint(), "id": _CLAIM_ID}
         yield from self._put(self._at(**_CLAIM), checkpoint, claim._asdict())
 
+    def latest(self) -> Steps[dict[str, Any]]:
+        """The state in the thread's newest checkpoint, which may lack its messages."""
+        found = yield from bridge.call(self._saver.get, self._saver.aget, self._at())
+        return found["channel_values"] if found else {}
+
     def other_creator(self) -> Steps[str | None]:
         """The owner that the thread's first run named, if that is not the caller."""
         first = yield from _listed(self._saver, self._at(), filter={"step": -1}, limit=1)
         creator = _writer(first[0].metadata) if first else None
         return None if creator == self._caller else creator
 
-    def has_intruder(self, claim: Claim, *, starts: bool) -> Steps[bool]:
+    def has_intruder(self, claim: Claim, *, suspects_commands: bool) -> Steps[bool]:
         """Whether anyone but the caller, who is the owner, has written since the last check."""
         later, _ = yield from self._back_to(lambda each: _is_settled(each, claim))
         # A `Command` that ran no step left only a pending write, which names nobody. A new turn
-        # takes that in, so on an owned thread it counts as an intruder's.
+        # takes that in, so where nothing checked its sender, it counts as an intruder's.
         sources = ["input", *(each.metadata["source"] for each in later)]
         ends = [each for each, after in zip(later, sources, strict=False) if after == "input"]
         writes = [write[:2] for each in ends for write in each.pending_writes or ()]
-        if starts and claim.claimed_by and (_NO_TASK, "messages") in writes:
+        if suspects_commands and claim.claimed_by and (_NO_TASK, "messages") in writes:
             return True
         return not all(_is_by(each, claim.claimed_by, self._caller) for each in later)
 

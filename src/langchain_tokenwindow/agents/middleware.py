@@ -8,6 +8,7 @@ from typing import Any, Literal
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
+from langchain.agents import factory
 from langchain.agents.middleware.types import (
     AgentMiddleware,
     ExtendedModelResponse,
@@ -23,6 +24,7 @@ from langgraph.types import Command
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.agents.checkpoints import threads_of
+from langchain_tokenwindow.agents.door import AgentBuilder
 from langchain_tokenwindow.agents.history import NAMES, calling_reply
 from langchain_tokenwindow.agents.history_tools import (
     HistoryTool,
@@ -40,7 +42,6 @@ from langchain_tokenwindow.stores.opening import open_store
 from langchain_tokenwindow.stores.types import (
     HistoryChangedError,
     SessionId,
-    check_owner,
     session_key,
 )
 from langchain_tokenwindow.transcript.messages import as_messages, is_reply, is_result
@@ -60,6 +61,7 @@ _CLOSING_SECONDS = 0.25
 _replies: WeakValueDictionary[object, Future[None]] = WeakValueDictionary()
 
 checkpoint_only_new_messages()
+factory.StateGraph = AgentBuilder  # type: ignore[attr-defined]
 
 
 # The state is typed `Any`, or a list of this and other middleware would not pass a type checker.
@@ -160,38 +162,23 @@ class TokenWindowMiddleware(AgentMiddleware[Any, Any]):
         finally:
             saved.set_result(None)
 
-    def wrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
-    ) -> _ToolResult:
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> _ToolResult:
         """Supply a history tool when the model calls one, and store each result."""
-        turn = run(self._enter(request.state))
-        result = self._compacted(request) or handler(self._with_tool(request, turn))
-        return _kept(result, turn)
+        return run(self._call_tool(request, handler))
 
     async def awrap_tool_call(
-        self,
-        request: ToolCallRequest,
-        handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]],
+        self, request: ToolCallRequest, handler: Callable[..., Any]
     ) -> _ToolResult:
         """`wrap_tool_call`, for an agent that is run asynchronously."""
-        turn = await arun(self._enter(request.state))
-        result = self._compacted(request) or await handler(self._with_tool(request, turn))
-        return await offload(_kept, result, turn)
+        return await arun(self._call_tool(request, handler))
 
     def _turn(self, state: Any, run: AgentRun) -> StoredTurn | None:
         return StoredTurn(self.store, run, state) if self.store and not run.is_sub_agent else None
 
     def _enter(self, state: Any) -> Steps[StoredTurn | None]:
         """Check the owner, as a resumed run may begin at any step. Gives the stored turn."""
-        run = AgentRun(ensure_config())
-        if turn := self._turn(state, run):
+        if turn := self._turn(state, AgentRun(ensure_config())):
             yield from turn.enter()
-        elif run.checkpoints and not run.is_nested and (owner := _private(state).get("owner")):
-            try:
-                check_owner(run.thread_id or "", owner, run.owner)
-            except PermissionError:
-                yield from run.checkpoints.undo(None, is_new=False)
-                raise
         return turn
 
     def _begin(self, state: Any) -> Steps[dict[str, Any] | None]:
@@ -227,11 +214,21 @@ class TokenWindowMiddleware(AgentMiddleware[Any, Any]):
         )
         return FittedRequest.of(request, step)
 
-    def _compacted(self, request: ToolCallRequest) -> ToolMessage | None:
-        """The answer to deepagents' compact tool. The next model call sees it, and cuts."""
-        if (self.name, request.tool_call["name"]) != (_REPLACED, _COMPACT_TOOL):
-            return None
-        return ToolMessage(_COMPACTED, name=_COMPACT_TOOL, tool_call_id=request.tool_call["id"])
+    def _call_tool(self, request: ToolCallRequest, handler: Any) -> Steps[_ToolResult]:
+        turn, call = (yield from self._enter(request.state)), request.tool_call
+        result: _ToolResult
+        if (self.name, call["name"]) == (_REPLACED, _COMPACT_TOOL):
+            # The next model call sees this answer, and cuts.
+            result = ToolMessage(_COMPACTED, name=_COMPACT_TOOL, tool_call_id=call["id"])
+        else:
+            result = yield from bridge.call(handler, handler, self._with_tool(request, turn))
+        if turn and not turn.is_checkpointed:
+            # Its effects have happened, so the result is kept even if the run now fails.
+            update = result.update if isinstance(result, Command) else {"messages": [result]}
+            messages = as_messages(update.get("messages", [])) if isinstance(update, dict) else []
+            if results := list(filter(is_result, messages)):
+                turn.save(interim=results)
+        return result
 
     def _with_tool(self, request: ToolCallRequest, turn: StoredTurn | None) -> ToolCallRequest:
         """The tools are not registered with the agent, or every request would list them."""
@@ -283,16 +280,6 @@ def _with_turn_hooks(kind: Any) -> Any:
 
 def _private(state: Mapping[str, Any]) -> Any:
     return state.get(RECEIPT) or {}
-
-
-def _kept(result: _ToolResult, turn: StoredTurn | None) -> _ToolResult:
-    """A tool's result, after storing it. Its effects have happened, even if the run now fails."""
-    if turn and not turn.is_checkpointed:
-        update = result.update if isinstance(result, Command) else {"messages": [result]}
-        messages = as_messages(update.get("messages", [])) if isinstance(update, dict) else []
-        if results := list(filter(is_result, messages)):
-            turn.save(interim=results)
-    return result
 
 
 def _save_streamed(step: AgentStep) -> None:

@@ -1,8 +1,10 @@
 """What a step of a graph can tell of its run, from its config."""
 
 import re
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from langchain_tokenwindow.agents.checkpoints import Checkpoints
 from langchain_tokenwindow.stores.types import session_key
@@ -14,6 +16,10 @@ _INSIDE_AN_AGENT = re.compile(r"(?:^|\|)(?:tools|model|[^|]*\.(?:before|after)_\
 class AgentRun:
     """One run of an agent, as one of its steps sees it.
 
+    Args:
+        config: The step's config, or the run's if it has yet to start.
+        own_checkpointer: The graph's, which only a step's config names.
+
     Attributes:
         thread_id: As text, if the run has one. So is `owner`.
         rewind_to: The config's.
@@ -24,7 +30,7 @@ class AgentRun:
         checkpoint_id: That of the outermost graph's current checkpoint.
     """
 
-    def __init__(self, config: RunnableConfig) -> None:
+    def __init__(self, config: RunnableConfig, own_checkpointer: Any = None) -> None:
         given = config["configurable"]
         thread_id, owner = given.get("thread_id"), given.get("owner")
         self.thread_id = None if thread_id is None else str(thread_id)
@@ -34,6 +40,8 @@ class AgentRun:
         self.is_nested = "|" in namespace
         self.is_sub_agent = bool(_INSIDE_AN_AGENT.search(namespace))
         self.goes_back = bool(config["metadata"].get("checkpoint_id"))
-        saver = given.get("__pregel_checkpointer")
-        self.checkpoints = Checkpoints(saver, config) if saver else None
+        saver = given.get("__pregel_checkpointer", own_checkpointer)
+        self.checkpoints = (
+            Checkpoints(saver, config) if isinstance(saver, BaseCheckpointSaver) else None
+        )
         self.checkpoint_id: str = given.get("checkpoint_map", {}).get("", "")

@@ -228,7 +228,10 @@ class StoredTurn:
         # A run that goes back to a checkpoint asks an old question, which was erased with the rest.
         if is_removed and (run.goes_back or not can_reset):
             raise self._removed()
-        has_intruder = claim and (yield from thread.has_intruder(claim, starts=starts))
+        unchecked = starts and run.is_nested
+        has_intruder = claim and (
+            yield from thread.has_intruder(claim, suspects_commands=unchecked)
+        )
         if has_intruder and not can_reset:
             yield from thread.undo(claim, is_new=False)
             raise HistoryChangedError(
