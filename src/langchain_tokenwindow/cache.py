@@ -74,6 +74,9 @@ class SizedCache(Generic[V]):
             for key in self._groups.pop(group, ()):
                 self._entries.pop(key, None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SizedCache, (self.max_bytes,)  # A copy or a pickle starts empty.
+
     def _leave_group(self, key: Hashable, entry: _Cached) -> None:
         keys = self._groups.get(entry.group, set())
         keys.discard(key)

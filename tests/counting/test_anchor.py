@@ -7,11 +7,17 @@ import pytest
 from langchain_core.messages import AIMessage
 
 from langchain_tokenwindow.counting.anchor import Anchor, request_bill
+from langchain_tokenwindow.transcript.receipt import Receipt
 
 
 def reply(billed, output=1, content="OK", **fields):
     usage = {"input_tokens": billed, "output_tokens": output, "total_tokens": billed + output}
     return AIMessage(content, usage_metadata=usage | fields.pop("usage", {}), **fields)
+
+
+def anchor_after(message, tokens, **receipt):
+    message.response_metadata["tokenwindow"] = receipt
+    return Anchor.after(message, tokens, Receipt.read(message))
 
 
 def after(*calls, anchor=None):
@@ -20,7 +26,7 @@ def after(*calls, anchor=None):
     for counted, billed in calls:
         carried = json.loads(json.dumps(anchor.carry()))
         message = billed if isinstance(billed, AIMessage) else reply(billed)
-        anchor = Anchor.after(message, 100, counted=counted, carried=carried)
+        anchor = anchor_after(message, 100, counted=counted, anchor=carried)
     return anchor
 
 
@@ -84,9 +90,11 @@ def test_a_bill_for_something_else_is_no_anchor(why):
 
 
 def test_only_a_bill_for_the_request_alone_gives_its_size():
-    assert request_bill(reply(3_900)) == request_bill(AIMessage("OK"), 3_900) == 3_900
+    usage_left_out = AIMessage("OK", response_metadata={"tokenwindow": {"billed": 3_900}})
+    for message in (reply(3_900), usage_left_out):
+        assert request_bill(message, Receipt.read(message)) == 3_900
     for why in ("no usage", "OpenAI's search", "grounding", "a cache that was left out"):
-        assert request_bill(NO_ANCHOR[why]) == 0
+        assert request_bill(NO_ANCHOR[why], Receipt.read(NO_ANCHOR[why])) == 0
 
 
 def test_a_call_of_the_users_own_tool_is_an_anchor():
@@ -119,9 +127,9 @@ def test_one_large_bill_leaves_room_for_a_question_and_heals(counted):
 
 
 def test_a_file_that_cost_less_than_its_guess_does_not_make_text_cheap():
-    sent = {"counted": 9_000, "guessed": 8_000}
-    assert Anchor.after(reply(1_300), 5, **sent).expected(6_000) == 6_000
-    assert Anchor.after(reply(20_000), 5, **sent).expected(9_000) == 20_000
+    sent = {"counted": 9_000, "doubt": 8_000}
+    assert anchor_after(reply(1_300), 5, **sent).expected(6_000) == 6_000
+    assert anchor_after(reply(20_000), 5, **sent).expected(9_000) == 20_000
 
 
 def test_the_margin_is_narrow_when_little_is_unbilled():
@@ -141,10 +149,10 @@ def test_any_receipt_gives_a_bounded_and_monotone_correction():
     for _ in range(3_000):
         carried = {key: value() for key in STEADY.carry()} | {"rate": rng.choice(junk)}
         carried["set_aside"] = rng.choice([[value(), value()], value()])
-        receipt = {"counted": value(), "billed": value(), "guessed": value()}
-        receipt["carried"] = rng.choice([carried, carried, value()])
+        receipt = {"counted": value(), "billed": value(), "doubt": value()}
+        receipt["anchor"] = rng.choice([carried, carried, value()])
         output = rng.randrange(300)
-        anchor = Anchor.after(reply(rng.randrange(9_000), output), rng.randrange(300), **receipt)
+        anchor = anchor_after(reply(rng.randrange(9_000), output), rng.randrange(300), **receipt)
         counts = sorted(int(10 ** rng.uniform(0, 5)) for _ in range(6))
         bills = [anchor.expected(n) for n in counts]
         assert bills == sorted(bills)

@@ -108,15 +108,15 @@ async def test_a_summary_is_started_ahead_of_the_cut_once_a_reply_is_complete(ro
     assert started > 0
 
 
-@pytest.mark.parametrize(("remember", "merges"), [(True, 1), (False, 0)])
-def test_a_streams_chunks_are_merged_no_more_than_is_needed(monkeypatch, remember, merges):
+@pytest.mark.parametrize("remember", [True, False])
+def test_a_streams_chunks_are_merged_once(monkeypatch, remember):
     calls, merge = [], fitted_model.add_ai_message_chunks
     monkeypatch.setattr(
         fitted_model, "add_ai_message_chunks", lambda *c: calls.append(c) or merge(*c)
     )
     window = TokenWindow(MODEL, strategy=Truncate)
     runnable = RunnableWithMemory(Scripted(), window) if remember else window.wrap(Scripted())
-    assert len(list(runnable.stream("Hi", session()))) > 2 and len(calls) == merges
+    assert len(list(runnable.stream("Hi", session()))) > 2 and len(calls) == 1
 
 
 def hidden(server, function, **options):

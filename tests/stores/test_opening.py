@@ -219,7 +219,7 @@ def test_opening_on_an_event_loop_blocks_on_nothing_and_imports_no_driver(new_ur
     code = f"""
 import asyncio, sys
 from blockbuster import blockbuster_ctx
-from langchain_tokenwindow.stores import open_store
+from langchain_tokenwindow import open_store
 
 async def main():
     stores = list(map(open_store, {targets!r}))
@@ -239,7 +239,7 @@ def test_sqlite_needs_no_driver_and_missing_ones_name_their_extra(tmp_path):
 import atexit, sys
 sys.modules.update(sqlalchemy=None, psycopg=None, redis=None)
 atexit.register(lambda: open_store("sqlite:///chat.db").append("ana", "Goodbye"))
-from langchain_tokenwindow.stores import open_store
+from langchain_tokenwindow import open_store
 open_store("sqlite:///chat.db").append("ana", "Hello")
 for url in ["postgresql://127.0.0.1/db", "redis://127.0.0.1"]:
     try:

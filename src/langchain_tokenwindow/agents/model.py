@@ -17,7 +17,7 @@ from langchain_tokenwindow.models.chains import Step, bound_model
 from langchain_tokenwindow.stores.base import Store
 from langchain_tokenwindow.transcript.messages import as_messages, copy_message
 from langchain_tokenwindow.window.fit import Fitted, leaves_out
-from langchain_tokenwindow.window.fitted_model import FittedModel, merged, replace_models
+from langchain_tokenwindow.window.fitted_model import FittedModel, replace_models
 from langchain_tokenwindow.window.landmarks import last_receipts
 from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.report import ContextBudgetError
@@ -186,13 +186,12 @@ class AgentModel(FittedModel):
         unbound = {key: value for key, value in settings.items() if key not in bound}
         return model, *super()._outgoing(fitted, unbound)[1:]
 
-    def _answered(self, fitted: Fitted, chunks: list[Any]) -> Steps[None]:
-        if isinstance(reply := merged(chunks), AIMessage):
-            if self._step.turn:
-                self._step.turn.said = {reply.id: copy_message(reply)}
-            yield from answered(fitted, reply)
-            if self._offers:
-                answer_ahead(fitted, reply)
+    def _answered(self, fitted: Fitted, reply: AIMessage) -> Steps[None]:
+        if self._step.turn:
+            self._step.turn.said = {reply.id: copy_message(reply)}
+        yield from answered(fitted, reply)
+        if self._offers:
+            answer_ahead(fitted, reply)
 
 
 def _has_place_for_history_tools(tools: Sequence[Any]) -> bool:

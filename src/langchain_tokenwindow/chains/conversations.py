@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -81,26 +80,12 @@ class StoredConversation:
         fields |= {"store": self._store, "session_id": self._id, "owner": self._owner}
         return Request.continuing(head, transcript, **fields)
 
-    def save(
-        self,
-        messages: Sequence[BaseMessage],
-        *,
-        epoch: str,
-        replace_from: tuple[int, str] | None = None,
-        times: Sequence[datetime] = (),
-    ) -> Steps[bool]:
-        """Add messages, as `Store.save_turn` does."""
+    def save(self, messages: Sequence[BaseMessage], **turn: Any) -> Steps[bool]:
+        """Add messages. `turn` has the keywords of `Store.save_turn`, apart from the owner."""
         yield from ()
-        start = replace_from[0] if replace_from and messages else None
+        start = turn["replace_from"][0] if turn.get("replace_from") and messages else None
         repeats = start is not None and repeats_withheld(self._store, self._id, start, messages[0])
-        saved = self._store.save_turn(
-            self._id,
-            messages,
-            epoch=epoch,
-            replace_from=replace_from,
-            times=times,
-            owner=self._asker,
-        )
+        saved = self._store.save_turn(self._id, messages, owner=self._asker, **turn)
         if not saved:  # It was cleared during the turn, which may have cached more of it since.
             derived.forget(self.name)
         elif repeats and self._owner:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import replace
@@ -26,7 +26,6 @@ from langchain_tokenwindow.transcript.messages import copy_message
 from langchain_tokenwindow.transcript.transcript import Transcript
 from langchain_tokenwindow.transcript.turns import last_turn, leading_system
 from langchain_tokenwindow.window.fit import Fitted, fit, leaves_out
-from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.report import ContextBudgetError
 from langchain_tokenwindow.window.request import Call, Request
 
@@ -129,16 +128,10 @@ def call_ahead(
         model, settings = bound.model, ChainMap(*map(dict, reversed(bound.bindings)))
     options = replace(options, strategies=strategies, on_fit=on_fit)
     learned = held_lesson(turn.transcript) if is_hidden else None
-    return Call.of(options, request, model, dict(settings), turn.config, learned=learned)
+    return replace(Call.of(options, request, model, dict(settings), turn.config), learned=learned)
 
 
-def guard(
-    early: Fitted,
-    messages: list[BaseMessage],
-    examples: int,
-    options: Options,
-    call_of: Callable[..., Call],
-) -> Call:
+def guard(early: Fitted, messages: list[BaseMessage], examples: int, as_it_is: Call) -> Call:
     """The call for messages that were fitted early, in case steps have made them longer since.
 
     No strategy runs, as its text would skip those steps. As little as possible is evicted, and not
@@ -148,22 +141,20 @@ def guard(
         early: The fit that the messages came out of.
         messages: What has reached the model.
         examples: How many of the prompt's own messages, besides system ones, precede the history.
-        options: The options of the model's window.
-        call_of: Makes a call to the model, given options, a request and other fields.
+        as_it_is: The call that would fit them like any other list.
     """
     first, name = early.report, early.call.request.transcript.name
     carries = not first.parts.keys().isdisjoint(("facts", "summary", "digest"))
-    keep_first = options.keep_first + carries
-    options = replace(
-        options, strategies=(), cut_to=1.0, keep_first=keep_first, id=(options.id, "guard")
-    )
+    keep_first, memos = as_it_is.options.keep_first + carries, (as_it_is.options.id, "guard")
+    options = replace(as_it_is.options, strategies=(), cut_to=1.0, keep_first=keep_first, id=memos)
+    learned = replace(early.budget.learned, media_from=0)
+    guarding = replace(as_it_is, options=options, learned=learned, compact=False)
     asked = last_turn(messages)
     head = min(leading_system(messages) + examples, asked)
 
     def call(some: list[BaseMessage]) -> Call:
         request = Request.continuing(messages[:head], Transcript(some, name=name))
-        learned = replace(early.budget.learned, media_from=0)
-        return call_of(options, request, learned=learned, earlier=(first, early.receipt))
+        return replace(guarding, request=request, earlier=(first, early.receipt))
 
     oldest = min(head + 2 * carries, asked)
     must_stay = messages[head:oldest] + messages[max(asked - 2, oldest) :]

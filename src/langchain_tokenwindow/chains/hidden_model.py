@@ -7,7 +7,7 @@ only when a turn has worked with it.
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
@@ -15,6 +15,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
 
+from langchain_tokenwindow.counting.failures import causes
 from langchain_tokenwindow.counting.overflow import Overflow
 from langchain_tokenwindow.transcript.receipt import Learned
 from langchain_tokenwindow.transcript.transcript import Transcript
@@ -70,7 +71,7 @@ class ModelWatcher(BaseCallbackHandler):
     def lesson(self, error: Exception, fitted: Fitted) -> Learned | None:
         """What the error that ended a turn shows, if the model that got the history raised it."""
         raised = [self._errors.get(run) for run in self._runs()]
-        for cause in _causes(error):
+        for cause in causes(error, implicit=True):
             # A provider's own client makes no callbacks, but its error names the endpoint.
             url = getattr(getattr(cause, "request", None), "url", "")
             is_chat = not raised and str(url).partition("?")[0].endswith(_CHAT_PATHS)
@@ -120,9 +121,8 @@ def held_lesson(transcript: Transcript) -> Learned | None:
     else:
         held = transcript.take_memo(_LESSON, len(transcript))
         transcript.keep_memo(_LESSON, len(transcript), held)
-    if not held or held["at"] != transcript.key(len(transcript)):
-        return None
-    return Learned.read(held["learned"])
+    is_current = held and held["at"] == transcript.key(len(transcript))
+    return Learned(**held["learned"]) if is_current else None
 
 
 def _holds(request: Sequence[BaseMessage], history: Sequence[BaseMessage]) -> bool:
@@ -135,12 +135,3 @@ def _less_history_could_help(overflow: Overflow, sent: int) -> bool:
     if not (overflow.limit and overflow.count):
         return True
     return overflow.kind in ("pictures", "bytes") or overflow.count - sent < overflow.limit
-
-
-def _causes(error: Exception) -> Iterator[Exception]:
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while isinstance(cause, Exception) and cause not in seen:
-        seen.append(cause)
-        yield cause
-        cause = cause.__cause__ or cause.__context__

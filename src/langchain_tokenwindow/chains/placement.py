@@ -11,7 +11,8 @@ before the chain   for the steps ahead of the prompt. It stands if they change t
 After either kind of early fit, the model's request is only guarded against having grown.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -31,7 +32,6 @@ from langchain_tokenwindow.transcript.messages import as_messages, copy_message
 from langchain_tokenwindow.transcript.receipt import as_given
 from langchain_tokenwindow.transcript.turns import last_question, last_turn, leading_system
 from langchain_tokenwindow.window.fit import fit
-from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.request import Call, Request
 
 
@@ -94,10 +94,10 @@ def render(place: PromptPlace, input: Any, config: RunnableConfig) -> Steps[Prom
 
     turn.examples = len(before) - leading_system(before)
     if key in place.slots and (place.slots[key].n_messages or not is_untouched):
-        _follow_into(turn, place, values, turn.history if given.merged else turn.added, messages)
+        _follow_into(turn, place, turn.history if given.merged else turn.added, messages)
         return prompts.with_messages(value, messages)
     if not turn.layout.plain:
-        _follow_into(turn, place, values, turn.added, [*before, *after])
+        _follow_into(turn, place, turn.added, [*before, *after])
     if place.leads_to_model:
         return AwaitingHistory.model_construct(messages=before + after, history_at=len(before))
     if not isinstance(value, ChatPromptValue):
@@ -108,35 +108,28 @@ def render(place: PromptPlace, input: Any, config: RunnableConfig) -> Steps[Prom
     return ChatPromptValue(messages=list(map(copy_message, turn.passed)))
 
 
-def call(
-    turn: Turn,
-    after: PromptPlace | None,
-    input: Any,
-    options: Options,
-    call_of: Callable[..., Call],
-) -> Call | None:
+def call(turn: Turn, after: PromptPlace | None, input: Any, as_it_is: Call) -> Call | None:
     """The call for whatever has reached a model, or `None` if its prompt takes no history.
 
     Args:
         turn: The running turn.
         after: The last prompt ahead of the model, if any.
         input: What has reached the model.
-        options: The options of the model's window.
-        call_of: Makes a call to the model, given options, a request and other fields.
+        as_it_is: The call that would send just that.
     """
     messages, key = as_messages(input), turn.given.history_key
     if isinstance(input, AwaitingHistory):
         at = input.history_at
-        made = call_of(options, _around(turn, messages[:at], messages[at:]))
+        made = replace(as_it_is, request=_around(turn, messages[:at], messages[at:]))
     elif turn.early and (key is None or after is None or key in after.variables):
         turn.transcript.check()
         if not turn.reached_model:  # Or else this model gets another's answer.
             turn.follow(turn.passed or turn.added, messages)
-        made = early.guard(turn.early, messages, turn.examples, options, call_of)
+        made = early.guard(turn.early, messages, turn.examples, as_it_is)
     elif key is None and not turn.given.merged:
         if turn.passed is None and not turn.layout.plain:
             turn.follow(turn.added, messages)
-        made = call_of(options, _around(turn, *_split(turn, messages)))
+        made = replace(as_it_is, request=_around(turn, *_split(turn, messages)))
     else:
         return None
     turn.reached_model = True
@@ -154,7 +147,7 @@ def _render_as_text(
     prompt, key = place.prompt, turn.given.history_key or ""
     history, in_system = values[key], prompts.in_system_message(prompt, key)
     bare = prompt.format_prompt(**{**values, key: MOVED if in_system else ""}).to_messages()
-    _follow_into(turn, place, values, turn.added, _restored(turn, bare))
+    _follow_into(turn, place, turn.added, _restored(turn, bare))
     if is_untouched:
         bare = with_quoted_history(bare, "") if in_system else bare
         history = yield from early.fit_history(turn, bare, place, as_text=True)
@@ -196,18 +189,12 @@ def _around(
 
 
 def _follow_into(
-    turn: Turn,
-    place: PromptPlace,
-    values: Mapping[str, Any],
-    before: list[BaseMessage],
-    rendered: list[BaseMessage],
+    turn: Turn, place: PromptPlace, before: list[BaseMessage], rendered: list[BaseMessage]
 ) -> None:
     """Follow the input into a prompt, whose variable shows it apart from the template."""
-    is_named = turn.given.input_key in place.variables
-    if turn.reached_model and not is_named:
+    if turn.reached_model and turn.given.input_key not in place.variables:
         return  # A later prompt, such as one that translates the answer.
-    text = values.get(turn.given.input_key or "") if is_named else None
-    turn.sent = follow(
-        turn.original, before, as_messages(text) if isinstance(text, str) else rendered
-    )
+    text = turn.values.get(turn.given.input_key or "")
+    after = as_messages(text) if isinstance(text, str) else rendered
+    turn.sent = follow(turn.original, before, after)
     turn.passed, turn.reached_model = list(map(copy_message, rendered)), False

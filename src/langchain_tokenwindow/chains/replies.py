@@ -1,6 +1,5 @@
 """Turning whatever a chain returned into the messages to save."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +10,7 @@ from langchain_core.runnables.utils import AddableDict
 from pydantic_core import to_json, to_jsonable_python
 
 from langchain_tokenwindow.chains.layout import could_be_said
+from langchain_tokenwindow.transcript.blocks import parsed_json
 from langchain_tokenwindow.transcript.messages import as_messages, role, whole
 from langchain_tokenwindow.window.fitted_model import merged
 
@@ -114,7 +114,7 @@ def joined(chunks: list[Any], reply: AIMessage | None) -> Any:
     """The output that a stream amounts to, given the last model's reply if that is complete."""
     if all(isinstance(chunk, str) for chunk in chunks):
         # A JSON parser gives the whole of a string so far each time.
-        is_parsed = chunks and reply and _parsed(reply.text) == chunks[-1]
+        is_parsed = chunks and reply and parsed_json(reply.text) == chunks[-1]
         return chunks[-1] if is_parsed else "".join(chunks)
     if all(isinstance(chunk, AddableDict) for chunk in chunks):
         keys = dict.fromkeys(key for chunk in chunks for key in chunk)
@@ -146,11 +146,4 @@ def _is_structured(output: Mapping[str, Any], reply: AIMessage) -> bool:
     if any(call["args"] == output for call in reply.tool_calls):
         return True
     text = reply.text
-    return bool(_parsed(text[text.find("{") : text.rfind("}") + 1]) == output)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (RecursionError, ValueError):
-        return None
+    return bool(parsed_json(text[text.find("{") : text.rfind("}") + 1]) == output)

@@ -4,7 +4,6 @@ They are shared by every turn, and find the running one in the config. Neither a
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from langchain_core.language_models import BaseChatModel
@@ -22,7 +21,7 @@ from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.transcript.transcript import Transcript
 from langchain_tokenwindow.window.budget import check_budget
 from langchain_tokenwindow.window.fit import Fitted
-from langchain_tokenwindow.window.fitted_model import FittedModel, merged
+from langchain_tokenwindow.window.fitted_model import FittedModel
 from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.request import Call, Request
 from langchain_tokenwindow.window.send import answered, send
@@ -64,10 +63,10 @@ class ModelStep(FittedModel):
         self, input: Any, config: RunnableConfig, settings: Any, ask: Callable[[Fitted], Steps[T]]
     ) -> Steps[tuple[Fitted, T]]:
         turn: Turn = config["configurable"][TURN]
-        call_of = partial(Call.of, model=self.model, settings=settings, config=config)
-        if not (call := placement.call(turn, self._after, input, self.options, call_of)):
-            messages = Transcript(as_messages(input), name=turn.transcript.name)
-            return (yield from send(call_of(self.options, Request.continuing([], messages)), ask))
+        request = Request.continuing([], Transcript(as_messages(input), name=turn.transcript.name))
+        as_it_is = Call.of(self.options, request, self.model, settings, config)
+        if not (call := placement.call(turn, self._after, input, as_it_is)):
+            return (yield from send(as_it_is, ask))
         fitted, reply = yield from send(call, ask)
         turn.receipt = fitted.receipt
         return fitted, reply
@@ -79,13 +78,12 @@ class ModelStep(FittedModel):
     def _is_stopped(self, fitted: Fitted) -> bool:
         return bool(fitted.call.config["configurable"][TURN].is_abandoned)
 
-    def _answered(self, fitted: Fitted, chunks: list[Any]) -> Steps[None]:
-        if isinstance(reply := merged(chunks), AIMessage):
-            turn: Turn = fitted.call.config["configurable"][TURN]
-            turn.reply = reply
-            yield from answered(fitted, reply)
-            if fitted.call.earlier:
-                yield from turn.work_ahead(reply)
+    def _answered(self, fitted: Fitted, reply: AIMessage) -> Steps[None]:
+        turn: Turn = fitted.call.config["configurable"][TURN]
+        turn.reply = reply
+        yield from answered(fitted, reply)
+        if fitted.call.earlier:
+            yield from turn.work_ahead(reply)
 
 
 def with_memory_steps(layout: ChainLayout, options: Options) -> Step:

@@ -13,7 +13,9 @@ from typing import Any
 from langchain_core.messages import AIMessage
 
 from langchain_tokenwindow.transcript.blocks import CALL_ID_KEYS, type_of
+from langchain_tokenwindow.transcript.receipt import Receipt
 from langchain_tokenwindow.transcript.reported import as_count, as_mapping
+from langchain_tokenwindow.transcript.turns import blocks_of
 
 _MIN_RATIO, _MAX_RATIO = 0.5, 4.0
 """How far a tokenizer can be from the offline count. No correction goes beyond this."""
@@ -55,16 +57,7 @@ class Anchor:
     reply: tuple[int, int] = (0, 0)
 
     @classmethod
-    def after(
-        cls,
-        reply: AIMessage,
-        reply_tokens: int,
-        *,
-        counted: int,
-        billed: int = 0,
-        guessed: int = 0,
-        carried: object = None,
-    ) -> "Anchor":
+    def after(cls, reply: AIMessage, reply_tokens: int, receipt: Receipt) -> "Anchor":
         """Return the anchor for the request that follows a reply.
 
         The figures may come from a client, so any that makes no sense is ignored.
@@ -72,15 +65,10 @@ class Anchor:
         Args:
             reply: The conversation's last reply from the same model.
             reply_tokens: The offline count of the reply as a message of the history.
-            counted: The offline count of the request that it answered.
-            billed: That request's reported input; by default the one in the reply's usage.
-            guessed: How much of `counted` is still a guess at content that cannot be seen.
-            carried: What `carry` gave when that request was made.
+            receipt: The reply's, which has the count and the bill of the request that it answered.
         """
-        before = cls._restore(as_mapping(carried))
-        counted = as_count(counted)
-        billed = request_bill(reply, billed)
-        guessed = min(counted, as_count(guessed))
+        before, billed = cls._restore(receipt.anchor), request_bill(reply, receipt)
+        counted, guessed = receipt.counted, min(receipt.counted, receipt.doubt)
         unchanged = replace(before, unchecked=max(0, counted - before.counted))
         if not billed:
             return unchanged
@@ -211,25 +199,20 @@ def _possible(counted: int, billed: int) -> bool:
     return counted > 0 and _MIN_RATIO * counted <= billed <= _MAX_RATIO * counted + _MAX_TEMPLATE
 
 
-def request_bill(reply: AIMessage, billed: int = 0) -> int:
+def request_bill(reply: AIMessage, receipt: Receipt) -> int:
     """Return the billed size of the request that a reply answered, or 0 if its usage cannot say.
 
     It cannot where the bill includes the server's own work, or leaves cached tokens out.
-
-    Args:
-        reply: A model's reply.
-        billed: The reported input, if it was kept apart; by default the one in the reply's usage.
     """
     usage: Mapping[str, Any] = reply.usage_metadata or {}
-    billed = as_count(billed) or as_count(usage.get("input_tokens"))
     details = as_mapping(usage.get("input_token_details"))
     cached = as_count(details.get("cache_read")) + as_count(details.get("cache_creation"))
-    return 0 if cached > billed or _includes_server_work(reply) else billed
+    return 0 if cached > receipt.billed or _includes_server_work(reply) else receipt.billed
 
 
 def _includes_server_work(reply: AIMessage) -> bool:
     """Whether the provider ran a tool or compacted the history, and so billed several prompts."""
-    kinds = () if isinstance(reply.content, str) else map(type_of, reply.content)
+    kinds = map(type_of, blocks_of(reply))
     if any(mark in kind for kind in kinds if kind not in CALL_ID_KEYS for mark in _SERVER_WORK):
         return True
     metadata = reply.response_metadata

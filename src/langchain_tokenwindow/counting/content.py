@@ -1,7 +1,5 @@
 """Reading the text, the calls and the other blocks of a message, in any provider's form."""
 
-import json
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +14,12 @@ from langchain_tokenwindow.transcript.blocks import (
     unwrap,
 )
 from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.turns import blocks_of
 
 Item = dict[str, Any]
 """A Chat Completions message or a Responses input item."""
 
 _TEXT = ("text", "input_text", "output_text", None)
-_JSON_START = re.compile(r'\s*([\[{"\d-]|true|false|null)')
 
 
 class WireCall(NamedTuple):
@@ -71,16 +69,6 @@ def _call(function: Item, call_id: str | None, stored: bool = False) -> WireCall
     return WireCall(str(function.get("name")), arguments or "", call_id, stored)
 
 
-def parsed_json(text: str) -> Any:
-    """The JSON value of a text, or the text itself if it has none."""
-    if not _JSON_START.match(text):
-        return text
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
 def is_result(item: Item) -> bool:
     """Whether an item is a tool's result."""
     return item.get("role") in ("tool", "function") or item.get("type") == "function_call_output"
@@ -97,17 +85,13 @@ def without_program_calls(messages: Sequence[BaseMessage]) -> Sequence[BaseMessa
     kept = []
     for message in messages:
         update: dict[str, Any] = {}
-        if blocks := _blocks(message):
+        if blocks := blocks_of(message):
             update["content"] = [b for b in blocks if (call_id_of(b) or result_id_of(b)) not in ids]
         if isinstance(message, AIMessage):
             update["tool_calls"] = [call for call in message.tool_calls if call["id"] not in ids]
         if getattr(message, "tool_call_id", "") not in ids:
             kept.append(message.model_copy(update=update))
     return kept
-
-
-def _blocks(message: BaseMessage) -> list[Any]:
-    return message.content if isinstance(message.content, list) else []
 
 
 def generic_item(message: BaseMessage) -> Item:
@@ -142,8 +126,8 @@ def reply_calls(message: BaseMessage) -> list[WireCall]:
         return [
             WireCall(part["name"] or "", part["args"] or "") for part in message.tool_call_chunks
         ]
-    blocks = [block for block in _blocks(message) if isinstance(block, dict)]
-    return [call for item in (message.additional_kwargs, *blocks) for call in calls_in(item)] or [
+    holders = message.additional_kwargs, *blocks_of(message)
+    return [call for item in holders for call in calls_in(item)] or [
         *(WireCall(call["name"], compact(call["args"])) for call in message.tool_calls),
         *(WireCall(call["name"] or "", call["args"] or "") for call in message.invalid_tool_calls),
     ]

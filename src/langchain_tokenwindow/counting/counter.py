@@ -278,11 +278,7 @@ class TokenCounter:
     def __getstate__(self) -> dict[str, Any]:
         # A chat model holds a client and its key, so only what it says of itself is kept.
         description, settings = self._read(self._bound, {})
-        kept = {"_bound": None, "_description": description, "_settings": settings}
-        return {**vars(self), **kept, "_counters": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _counters=SizedCache(_CACHE_BYTES))
+        return vars(self) | {"_bound": None, "_description": description, "_settings": settings}
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # A copy of a chain shares its counter, as threads do.

@@ -22,7 +22,7 @@ def was_accepted(error: BaseException, *, stream_opened: bool) -> bool:
     # AzureChatOpenAI raises this in place of a reply that was generated and then filtered.
     if is_cancellation(error) or str(error).startswith("Azure has not provided the response"):
         return True
-    kinds = _kinds(error)
+    kinds = {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
     return bool(kinds & _GAVE_UP_WAITING or (stream_opened and kinds & _BROKE_OFF))
 
 
@@ -38,10 +38,10 @@ def rejected_reply(response: LLMResult | None) -> Mapping[str, Any] | None:
     return None
 
 
-def _kinds(error: BaseException | None) -> set[str]:
-    """The names of the classes of an error and of all its causes."""
-    causes: list[BaseException] = []
-    while error is not None and error not in causes:
-        causes.append(error)
-        error = error.__cause__
-    return {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+def causes(error: BaseException | None, *, implicit: bool = False) -> list[BaseException]:
+    """An error and all that caused it. With `implicit`, also those that were being handled."""
+    found: list[BaseException] = []
+    while error is not None and error not in found:
+        found.append(error)
+        error = error.__cause__ or (error.__context__ if implicit else None)
+    return found

@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_tokenwindow.counting import scaling
 from langchain_tokenwindow.counting.chat_templates import Template
-from langchain_tokenwindow.counting.content import Item, parsed_json
+from langchain_tokenwindow.counting.content import Item
 from langchain_tokenwindow.counting.reasoning import Reasoning
 from langchain_tokenwindow.counting.schemas import (
     Schema,
@@ -18,6 +18,7 @@ from langchain_tokenwindow.counting.schemas import (
 )
 from langchain_tokenwindow.counting.template import TemplateCounter, declaration
 from langchain_tokenwindow.models.spec import ModelSpec
+from langchain_tokenwindow.transcript.blocks import parsed_json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
-from langchain_tokenwindow.counting.content import parsed_json
 from langchain_tokenwindow.counting.schemas import Schema, compact
 from langchain_tokenwindow.counting.size import Size, guess
+from langchain_tokenwindow.transcript.blocks import parsed_json
 
 # The server writes its own instructions for these, and adds what they find to the prompt.
 _SERVER_TOOL = 4_500

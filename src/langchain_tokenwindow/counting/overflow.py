@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from langchain_tokenwindow import _compat
 from langchain_tokenwindow.counting import wordings
 from langchain_tokenwindow.counting.content import reply_calls, split_content
+from langchain_tokenwindow.counting.failures import causes
 
 _MAX_TEXT = 20_000
-_MAX_CAUSES = 5
 _MANY_PICTURES = 20
 """Above this many pictures, Claude takes only smaller ones."""
 
@@ -42,14 +42,12 @@ def read_overflow(error: BaseException, sent: Sequence[BaseMessage] = ()) -> Ove
     Returns:
         What it says, or `None` if a smaller request would not help.
     """
-    cause: BaseException | None = error
-    for _ in range(_MAX_CAUSES):
+    for cause in causes(error):
         # A parser's error quotes the model's reply, which may say anything.
-        if cause is None or isinstance(cause, OutputParserException | ValidationError):
+        if isinstance(cause, OutputParserException | ValidationError):
             break
         if overflow := _Refusal(cause, sent).overflow():
             return overflow
-        cause = cause.__cause__
     return None
 
 

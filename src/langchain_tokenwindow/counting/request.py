@@ -25,6 +25,7 @@ from langchain_tokenwindow.counting.size import Size
 from langchain_tokenwindow.counting.tokenizer import Tokenizer, remember
 from langchain_tokenwindow.models.settings import max_output
 from langchain_tokenwindow.models.spec import ModelSpec
+from langchain_tokenwindow.transcript.blocks import is_compaction
 from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.reported import as_mapping, first_text
 from langchain_tokenwindow.transcript.turns import holds_results
@@ -129,7 +130,8 @@ class RequestCounter(ABC):
         """The whole of a request whose messages are already in the API's own form."""
         leads = items and items[0].get("role") in ("system", "developer")
         system = items[0].get("content") if leads else None
-        last = max((at for at, item in enumerate(items) if _compacts(item)), default=0)
+        blocks = ([item, *split_content(item.get("content"))[1]] for item in items)
+        last = max((at for at, b in enumerate(blocks) if any(map(is_compaction, b))), default=0)
         kept = [*items[:1], *items[last:]] if leads and last else items[last:]
         return self._overhead_after(system) + self._count_items(kept)
 
@@ -186,16 +188,6 @@ class RequestCounter(ABC):
             instructions = split_content(given)[0]
             return self._overhead(instructions) + self._user + self.text(instructions)
         return self._overhead(None if system is None else split_content(system)[0])
-
-
-def _compacts(item: Item) -> bool:
-    """Whether an item holds a provider's summary, which replaces all before it in the prompt."""
-    blocks = (item, *split_content(item.get("content"))[1])
-    return any(
-        block.get("type") == "compaction"
-        and (block.get("content") or block.get("encrypted_content"))
-        for block in blocks
-    )
 
 
 def _digest(body: Mapping[str, Any]) -> str:

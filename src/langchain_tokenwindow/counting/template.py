@@ -13,7 +13,6 @@ from langchain_tokenwindow.counting.content import (
     calls_in,
     generic_item,
     is_result,
-    parsed_json,
     reasoning_tokens,
     reply_calls,
     split_content,
@@ -28,7 +27,7 @@ from langchain_tokenwindow.counting.schemas import Schema, compact, spaced
 from langchain_tokenwindow.counting.size import Size, estimate, total
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 from langchain_tokenwindow.models.spec import ModelSpec
-from langchain_tokenwindow.transcript.blocks import is_thinking
+from langchain_tokenwindow.transcript.blocks import is_thinking, parsed_json
 
 _CALL_SIGNATURES = "__gemini_function_call_thought_signatures__"
 

@@ -1,7 +1,6 @@
 """Tool calls in a history: each one whole, and with an id that the provider takes."""
 
 import hashlib
-import json
 import re
 from collections import Counter, defaultdict
 from typing import Any, cast
@@ -10,9 +9,17 @@ from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, Too
 from langchain_core.messages.tool import tool_call
 
 from langchain_tokenwindow.providers.rules import ProviderRules, family, is_own
-from langchain_tokenwindow.transcript.blocks import CALL_ID_KEYS, Block, call_id_of, type_of, unwrap
+from langchain_tokenwindow.transcript.blocks import (
+    CALL_ID_KEYS,
+    Block,
+    call_id_of,
+    parsed_json,
+    type_of,
+    unwrap,
+)
 from langchain_tokenwindow.transcript.messages import copy_data, is_reply, is_result, whole
 from langchain_tokenwindow.transcript.turns import (
+    blocks_of,
     inline_results,
     or_original,
     with_blocks,
@@ -40,9 +47,7 @@ _READ_TOOL_USE = ("anthropic", "bedrock", "other")
 def call_ids(reply: AIMessage) -> list[str]:
     """Return the ids of the calls that a reply makes, in order, wherever the reply holds them."""
     listed = [call["id"] for call in reply.tool_calls] + [c["id"] for c in reply.invalid_tool_calls]
-    in_blocks = (
-        {} if isinstance(reply.content, str) else dict.fromkeys(map(call_id_of, reply.content))
-    )
+    in_blocks = dict.fromkeys(map(call_id_of, blocks_of(reply)))
     ids = listed + [call_id for call_id in in_blocks if call_id not in listed]
     return [call_id for call_id in ids if call_id is not None]
 
@@ -154,11 +159,7 @@ def _as_call(block: dict[str, Any], client: str) -> Any:
     if client in _READ_TOOL_USE if kind == "tool_use" else client == "openai-responses":
         return None
     arguments = next((block[k] for k in ("input", "args", "arguments", "action") if k in block), "")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            arguments = {}
+    arguments = parsed_json(arguments) if isinstance(arguments, str) else arguments
     return tool_call(
         name=block.get("name") or "computer",
         args=arguments if isinstance(arguments, dict) else {},

@@ -35,10 +35,8 @@ def lasting(message: BaseMessage) -> BaseMessage | None:
     That is a change of the tools or the settings, which holds for the rest of the conversation.
     The part keeps the message's role. `finish` moves it to a place where the provider takes it.
     """
-    if isinstance(message.content, str) or is_reply(message):
-        return None
     changes = blocks_of(message, *CHANGE_TYPES)
-    return with_blocks(message, changes) if changes else None
+    return with_blocks(message, changes) if changes and not is_reply(message) else None
 
 
 def still_in_force(parts: dict[int, BaseMessage]) -> dict[int, BaseMessage]:
@@ -61,7 +59,7 @@ def goes_to_program(reply: BaseMessage) -> bool:
     Such results never enter the prompt. They must arrive untouched, together with the reply that
     started the program. Ask this of a repaired reply: to another provider they are plain results.
     """
-    return not isinstance(reply.content, str) and any(map(is_program_call, reply.content))
+    return any(map(is_program_call, blocks_of(reply)))
 
 
 def program_call_ids(messages: Iterable[BaseMessage]) -> set[str | None]:

@@ -39,8 +39,7 @@ _SERVER_CALLS = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 
 def async_call_ids(reply: BaseMessage) -> set[str | None]:
     """Return the ids of the calls that OpenAI's model made without waiting for their results."""
-    blocks = [] if isinstance(reply.content, str) else reply.content
-    return {call_id_of(block) for block in blocks if field_of(block, "async")}
+    return {call_id_of(block) for block in blocks_of(reply) if field_of(block, "async")}
 
 
 def with_stand_ins(
@@ -141,13 +140,8 @@ def without_unpaired_server_calls(messages: list[BaseMessage]) -> list[BaseMessa
     that never finished takes along the calls that it made, whose results the model never saw.
     """
     question = last_question(messages) or 0
-    ends = Counter(
-        _server_call_id(block)
-        for message in messages
-        if is_reply(message) and not isinstance(message.content, str)
-        for block in message.content
-        if not is_program_call(block)
-    )
+    blocks = (block for reply in filter(is_reply, messages) for block in blocks_of(reply))
+    ends = Counter(_server_call_id(block) for block in blocks if not is_program_call(block))
     running = {b.get("id") for m in messages[question:] for b in blocks_of(m, *_SERVER_CALLS)}
     unpaired = {call_id for call_id, count in ends.items() if call_id and count == 1} - running
     if not unpaired:
@@ -159,8 +153,8 @@ def without_unpaired_server_calls(messages: list[BaseMessage]) -> list[BaseMessa
             gone = {call_id_of(b) for b in message.content if _server_call_id(b) in unpaired}
             if gone:
                 calls = [call for call in message.tool_calls if call["id"] not in gone]
-                blocks = [b for b in message.content if _server_call_id(b) not in unpaired]
-                message = with_calls(message, calls, message.invalid_tool_calls, blocks)
+                kept = [b for b in message.content if _server_call_id(b) not in unpaired]
+                message = with_calls(message, calls, message.invalid_tool_calls, kept)
         if gone.isdisjoint(result_ids(message)):
             paired.append(message)
         else:

@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_tokenwindow.transcript.blocks import Block, is_thinking, signature_of, unwrap
 from langchain_tokenwindow.transcript.messages import is_reply, is_result, role
 from langchain_tokenwindow.transcript.receipt import prefix_of
-from langchain_tokenwindow.transcript.turns import or_original, with_blocks
+from langchain_tokenwindow.transcript.turns import blocks_of, or_original, with_blocks
 
 # The keys of `additional_kwargs` under which OpenRouter, LiteLLM, Gemini and others keep thinking.
 _THINKING_KEY = re.compile(r"reasoning|thinking|thought_signature")
@@ -124,8 +124,7 @@ def with_valid_thinking(
 
 def _signatures(reply: AIMessage) -> list[Any]:
     """List what identifies each piece of a reply's thinking."""
-    blocks = [] if isinstance(reply.content, str) else list(filter(is_thinking, reply.content))
-    found = [signature_of(block) or unwrap(block).get("id") for block in blocks]
+    found = [signature_of(b) or b.get("id") for b in blocks_of(reply) if is_thinking(b)]
     return found + sorted(filter(_THINKING_KEY.search, reply.additional_kwargs))
 
 

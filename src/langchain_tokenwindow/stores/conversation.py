@@ -12,12 +12,11 @@ from itertools import zip_longest
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.cache import derived
+from langchain_tokenwindow.cache import derived, size_of
 from langchain_tokenwindow.stores.base import Store, cache_name
 from langchain_tokenwindow.stores.builtin import BuiltInStore
 from langchain_tokenwindow.stores.codec import decode
 from langchain_tokenwindow.stores.types import HistoryChangedError, Page
-from langchain_tokenwindow.transcript.messages import message_bytes
 from langchain_tokenwindow.transcript.receipt import as_given, as_sent
 
 _OPENING_READ = 64
@@ -47,7 +46,7 @@ class _Copy:
             if position not in self.messages:
                 self.given[position] = as_given(message)
                 self.times[position], self.messages[position] = time, as_sent(message)
-                self.nbytes += message_bytes(message) + _ENTRY_BYTES
+                self.nbytes += size_of(message) + _ENTRY_BYTES
 
     def still_true_of(self, page: Page) -> "_Copy":
         """The part of this copy that a removal has left, given the conversation's last page."""

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from numbers import Integral
+from typing import Literal, NamedTuple, TypeAlias
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
@@ -17,8 +18,7 @@ SUMMARY_TAG = "tokenwindow:summary"
 """The tag on every run that writes a summary."""
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(NamedTuple):
     """`Digest`'s record of the evicted messages. Its texts are finished markup, escaped already.
 
     Attributes:
@@ -123,10 +123,8 @@ class BuiltinStrategy(Strategy):
         """The least that a cut between turns should free, unless the window has a `cut_to`."""
         return 0
 
-    @property
-    def prepares(self) -> bool:
-        """Whether the window should call `prepare`."""
-        return False
+    ahead = False
+    """Whether the window should call `prepare`."""
 
     def prepare(self, past: Past) -> Steps[None]:
         """Start on the answer for a cut that is near. It is called after a reply, and must not
@@ -145,3 +143,18 @@ class Truncate(Strategy):
     def recall(self, past: Past) -> Recall:
         """An empty answer."""
         return Recall()
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """An option as a plain `int`. Raises `ValueError` unless it is whole, and `least` or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_limits(max_tokens: object, timeout: object = None) -> None:
+    """Raise `ValueError` unless each of a strategy's limits is a positive number or `None`."""
+    if max_tokens is not None:
+        whole_number("max_tokens", max_tokens)
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number or None, not {timeout!r}.")

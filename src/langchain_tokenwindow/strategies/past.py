@@ -100,10 +100,6 @@ class Past:
         """
         self.transcript.check()
 
-    def key(self, length: int) -> str:
-        """A short text that stands for the first `length` messages, and changes if any does."""
-        return self.transcript.key(length)
-
     def time(self, position: int) -> datetime | None:
         """When the message at a position was written, or `None` if that is not known."""
         return self.transcript.time(position)

@@ -79,6 +79,13 @@ def is_program_call(block: Block) -> bool:
     return isinstance(caller, dict) and caller.get("type") != "direct" and bool(call_id_of(block))
 
 
+def is_compaction(block: Block) -> bool:
+    """Return whether a block is a provider's summary. A failed one has no content, and is not."""
+    fields = unwrap(block)
+    has_content = fields.get("content") or fields.get("encrypted_content")
+    return fields.get("type") == "compaction" and bool(has_content)
+
+
 def is_thinking(block: Block) -> bool:
     """Return whether a block is a model's thinking."""
     fields = unwrap(block)
@@ -150,3 +157,11 @@ def text_block(text: str, replaced: Block = "") -> dict[str, Any]:
 def as_json(value: Any) -> str:
     """Write any value as JSON for a model to read."""
     return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def parsed_json(text: str) -> Any:
+    """Return the JSON value of a text, or the text itself if it has none."""
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text

@@ -12,8 +12,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.cache import derived
-from langchain_tokenwindow.transcript.messages import copy_data, message_bytes
+from langchain_tokenwindow.cache import derived, size_of
+from langchain_tokenwindow.transcript.messages import copy_data
 
 PAGE = 64
 """How many messages of a list are identified at a time."""
@@ -46,7 +46,7 @@ def identities(page: Sequence[BaseMessage], conversation: Hashable) -> list[byte
         if known and known[0] == fields:
             return known[1]
     known = copy_data(fields), list(map(identity, page))
-    derived.put(key, known, sum(map(message_bytes, page)), conversation)
+    derived.put(key, known, sum(map(size_of, page)), conversation)
     return known[1]
 
 

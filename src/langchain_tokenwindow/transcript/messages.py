@@ -1,6 +1,5 @@
 """Reading messages in whatever form they were given."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard, TypeVar
 
@@ -17,12 +16,10 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
-from langchain_tokenwindow.cache import size_of
-from langchain_tokenwindow.transcript.blocks import text_of
+from langchain_tokenwindow.transcript.blocks import as_json, text_of
 
 M = TypeVar("M", bound=BaseMessage)
 
-_EMPTY_MESSAGE_BYTES = 900
 _ROLES = {
     "human": "user",
     "user": "user",
@@ -109,17 +106,6 @@ def copy_data(value: Any) -> Any:
     return copy
 
 
-def message_bytes(message: BaseMessage) -> int:
-    """The memory that a message holds, pictures and artifacts included."""
-    size = _EMPTY_MESSAGE_BYTES
-    for value in message.__dict__.values():
-        if type(value) is str:
-            size += value.__sizeof__()  # A quarter of the time of `getsizeof`.
-        elif value is not None and (type(value) not in _NESTED or value):
-            size += size_of(value)
-    return size
-
-
 def role(message: BaseMessage) -> str:
     """One of `user`, `assistant`, `system` and `tool`. An unknown role counts as the assistant."""
     return _ROLES.get(message.type) or _ROLES.get(
@@ -143,8 +129,5 @@ def plain_text(message: BaseMessage) -> str:
     text = content if isinstance(content, str) else "".join(map(text_of, content))
     if not is_reply(message) or not message.tool_calls:
         return text
-    calls = (
-        f"[called {call['name']} {json.dumps(call['args'], ensure_ascii=False, default=str)}]"
-        for call in message.tool_calls
-    )
+    calls = (f"[called {call['name']} {as_json(call['args'])}]" for call in message.tool_calls)
     return "\n".join(filter(None, (text, *calls)))

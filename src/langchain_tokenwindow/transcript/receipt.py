@@ -11,11 +11,14 @@ quoted, must go through `as_sent`.
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
+from pydantic import Field, TypeAdapter, ValidationError
+
+from langchain_tokenwindow.transcript.reported import MAX_COUNT, as_count
 
 M = TypeVar("M", bound=BaseMessage)
 
@@ -27,8 +30,9 @@ CEILING_SECONDS = 3600
 
 _SENT = "sent"
 _ALWAYS_WRITTEN = ("tokens", "budget", "exact", "dropped", "cut")
-_MOST_POSITIONS = 1024
 _LAST_SECOND = 2**33
+
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +50,19 @@ class Learned:
         no_breakpoints: 1 if cache breakpoints were refused.
     """
 
-    window: int = 0
-    input_cap: int = 0
-    ceiling: int = 0
-    until: int = 0
-    pictures: int = 0
-    bytes: int = 0
-    media_from: int = 0
-    no_breakpoints: int = 0
+    window: Count = 0
+    input_cap: Count = 0
+    ceiling: Count = 0
+    until: Count = 0
+    pictures: Count = 0
+    bytes: Count = 0
+    media_from: Count = 0
+    no_breakpoints: Count = 0
 
-    @classmethod
-    def read(cls, given: Mapping[str, Any]) -> Self:
-        """Read what `to_json` wrote, ignoring anything else."""
-        learned = cls(**{each.name: _number(given.get(each.name)) for each in fields(cls)})
-        lasts = 0 < learned.until - time.time() <= 2 * CEILING_SECONDS
-        return learned if lasts else replace(learned, ceiling=0, until=0)
+    def current(self) -> Self:
+        """What still holds now. A ceiling that would last too long is not one of ours."""
+        lasts = 0 < self.until - time.time() <= 2 * CEILING_SECONDS
+        return self if lasts else replace(self, ceiling=0, until=0)
 
     def to_json(self) -> dict[str, int]:
         """Only what is known."""
@@ -98,55 +100,47 @@ class Receipt:
         history_key: The key of the messages that the request was fitted from, for those tools.
     """
 
-    tokens: int = 0
-    budget: int = 0
+    tokens: Count = 0
+    budget: Count = 0
     exact: bool = False
-    dropped: int = 0
-    clipped: int = 0
-    parts: Mapping[str, int] = field(default_factory=dict)
-    recalled: int = 0
+    dropped: Count = 0
+    clipped: Count = 0
+    parts: Mapping[str, Count] = field(default_factory=dict)
+    recalled: Count = 0
     model: str = ""
-    time: int = 0
+    time: Count = 0
     learned: Learned = Learned()
     prefix: str = ""
-    cache_keys: tuple[int, ...] = ()
-    cache_repeated: int = 0
+    cache_keys: tuple[Count, ...] = ()
+    cache_repeated: Count = 0
     cache_ttl: str = ""
-    billed: int = 0
-    counted: int = 0
-    doubt: int = 0
-    seen: int = 0
-    head: int = 0
+    billed: Count = 0
+    counted: Count = 0
+    doubt: Count = 0
+    seen: Count = 0
+    head: Count = 0
     anchor: Mapping[str, Any] = field(default_factory=dict)
-    cut: int = 0
-    floor: int = 0
+    cut: Count = 0
+    floor: Count = 0
     floor_key: str = ""
     compacted: bool = False
-    saved: int = 0
-    landmarks: tuple[int, ...] = ()
+    saved: Count = 0
+    landmarks: tuple[Count, ...] = ()
     history_tools: bool = False
-    shortened: tuple[int, ...] = ()
+    shortened: tuple[Count, ...] = ()
     history_key: str = ""
 
-    @classmethod
-    def read(cls, reply: BaseMessage) -> Self:
+    @staticmethod
+    def read(reply: BaseMessage) -> "Receipt":
         """The receipt on a reply, less any value of the wrong type, or else an empty one."""
-        values: dict[str, Any] = {}
-        for name, value in noted(reply).items():
-            kind = _KINDS.get(name)
-            if kind is int:
-                values[name] = _number(value)
-            elif kind is tuple and isinstance(value, list):
-                values[name] = tuple(map(_number, value[-_MOST_POSITIONS:]))
-            elif kind is Learned and isinstance(value, dict):
-                values[name] = Learned.read(value)
-            elif name == "parts" and isinstance(value, dict):
-                values[name] = {part: _number(tokens) for part, tokens in value.items()}
-            elif type(value) is kind:
-                values[name] = value
-        if "billed" not in values and (usage := getattr(reply, "usage_metadata", None)):
-            values["billed"] = _number(usage.get("input_tokens"))  # It came after the first chunk.
-        return cls(**values)
+        # In a stream, the bill comes after the first chunk and its receipt.
+        usage = getattr(reply, "usage_metadata", None) or {}
+        values = {"billed": usage.get("input_tokens", 0), **noted(reply)}
+        try:
+            return _validate(values)
+        except ValidationError as error:
+            wrong = {each["loc"][0] for each in error.errors()}
+            return _validate({name: value for name, value in values.items() if name not in wrong})
 
     def to_json(self) -> dict[str, Any]:
         """The receipt as it goes in `response_metadata`."""
@@ -179,7 +173,7 @@ class Receipt:
         return with_notes(reply, receipt)
 
 
-_KINDS = {name: type(default) for name, default in vars(Receipt()).items()}
+_validate = TypeAdapter(Receipt).validate_python
 
 
 def noted(message: BaseMessage) -> Mapping[str, Any]:
@@ -209,7 +203,7 @@ def prefix_of(reply: BaseMessage) -> str:
 
 def time_of(reply: BaseMessage) -> datetime | None:
     """`Receipt.time` as a date and time, without reading the rest."""
-    seconds = _number(noted(reply).get("time"))
+    seconds = as_count(noted(reply).get("time"))
     return datetime.fromtimestamp(seconds, UTC) if 0 < seconds < _LAST_SECOND else None
 
 
@@ -249,7 +243,3 @@ def for_store(message: BaseMessage) -> BaseMessage:
     """A message to store. A note from a client is dropped, or it could hide text for the model."""
     notes = noted(message)
     return with_notes(message, dict(notes)) if type(notes) is _OwnNotes else as_given(message)
-
-
-def _number(value: object) -> int:
-    return value if type(value) is int and 0 < value < 2**53 else 0

@@ -11,7 +11,7 @@ from langchain_tokenwindow.transcript.blocks import (
     CHANGE_TYPES,
     THINKING_TYPES,
     Block,
-    type_of,
+    is_compaction,
     unwrap,
 )
 from langchain_tokenwindow.transcript.messages import is_result, role
@@ -44,8 +44,7 @@ def opens_turn(message: BaseMessage) -> bool:
 
 def only_changes(message: BaseMessage) -> bool:
     """Return whether a message does nothing but change the tools or the settings."""
-    blocks = [] if isinstance(message.content, str) else message.content
-    return bool(blocks) and all(type_of(block) in CHANGE_TYPES for block in blocks)
+    return 0 < len(blocks_of(message, *CHANGE_TYPES)) == len(message.content)
 
 
 def has_calls(message: BaseMessage) -> bool:
@@ -86,10 +85,8 @@ def has_compaction(message: BaseMessage) -> bool:
     """Return whether a message holds a provider's own summary of everything before it.
 
     Ask this of a repaired message, because a compaction block means nothing to another provider.
-    A block with no content, left by a compaction that failed or was cut off, does not count.
     """
-    blocks = blocks_of(message, "compaction")
-    return any(block.get("content") or block.get("encrypted_content") for block in blocks)
+    return any(map(is_compaction, blocks_of(message, "compaction")))
 
 
 def last_compaction(messages: Sequence[BaseMessage]) -> int | None:
@@ -109,10 +106,10 @@ def result_ids(message: BaseMessage) -> list[str]:
 
 
 def blocks_of(message: BaseMessage, *kinds: str) -> list[dict[str, Any]]:
-    """Return a message's content blocks of the given types, unwrapped."""
+    """Return a message's content blocks, unwrapped: all, or those of some types. Text has none."""
     if isinstance(message.content, str):
         return []
-    return [block for block in map(unwrap, message.content) if block.get("type") in kinds]
+    return [b for b in map(unwrap, message.content) if not kinds or b.get("type") in kinds]
 
 
 def with_blocks(message: BaseMessage, blocks: Sequence[Block]) -> BaseMessage:

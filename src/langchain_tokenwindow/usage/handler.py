@@ -10,6 +10,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, GenerationChunk, LLMResult
 
+from langchain_tokenwindow.strategies.base import whole_number
 from langchain_tokenwindow.usage.delivery import Delivery
 from langchain_tokenwindow.usage.live import LiveTotals
 from langchain_tokenwindow.usage.prices import Price, PriceList
@@ -61,12 +62,10 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         keys = (group_by,) if isinstance(group_by, str) else tuple(group_by)
         if not all(isinstance(key, str) for key in keys):
             raise TypeError(f"group_by takes the names of metadata keys; got {keys!r}.")
-        for name, limit, least in (("max_calls", max_calls, 0), ("max_groups", max_groups, 1)):
-            if not isinstance(limit, int) or limit < least:
-                raise ValueError(f"{name} must be a whole number from {least} up; got {limit!r}.")
+        limits = whole_number("max_calls", max_calls, 0), whole_number("max_groups", max_groups)
         self._shared = Shared(PriceList(prices or {}))
         self._delivery = Delivery(on_call)
-        self._tracker = Tracker(LiveTotals(keys, max_calls, max_groups), self._deliver)
+        self._tracker = Tracker(LiveTotals(keys, *limits), self._deliver)
         if self._delivery.is_async:
             # LangChain waits for an async hook in sync and async runs alike, so no record is left
             # to a task that the program's exit could cancel.

@@ -143,6 +143,6 @@ class Tracker:
             self._changed[run.id] = run
         self._totals.set_running(run.id, None)
         if new := remainder(call, run.recorded):
-            self._totals.add(new)
+            self._totals.finished.add(new)
             run.recorded = replace(call, model=new.model) if run.recorded else call
         return new

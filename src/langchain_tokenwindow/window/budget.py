@@ -172,7 +172,7 @@ def budget_for(call: Call, landmarks: Landmarks) -> Budget:
     budget = Budget(
         counter=counter,
         options=call.options,
-        learned=call.learned or (last.receipt.learned if last else Learned()),
+        learned=(call.learned or (last.receipt.learned if last else Learned())).current(),
         partial=request.partial,
         longest_reply=lambda: landmarks.longest_reply[0],
     )
@@ -188,13 +188,11 @@ def budget_for(call: Call, landmarks: Landmarks) -> Budget:
     if not last or counter.exact:
         return budget
     receipt, head = last.receipt, counter.size(request.head).tokens
-    bill = {"counted": receipt.counted, "billed": receipt.billed, "guessed": receipt.doubt}
     # A bill for a new file gives that file's size (`Ruler.billed`), and says nothing about text.
     before = (request.transcript[at] for at in reversed(range(last.position)))
     if receipt.doubt and counter.size([*takewhile(lambda m: not is_reply(m), before)]).guessed:
-        bill["counted"] = 0
-    reply_tokens = counter.size([last.reply]).tokens
-    anchor = Anchor.after(last.reply, reply_tokens, carried=receipt.anchor, **bill)
+        receipt = replace(receipt, counted=0)
+    anchor = Anchor.after(last.reply, counter.size([last.reply]).tokens, receipt)
     unbilled = counter.size(request.transcript[last.position :]).tokens
     unbilled += receipt.parts.get("recalled", 0) + (0 if receipt.head == head else head)
     return replace(budget, anchor=anchor, unbilled=unbilled)

@@ -1,8 +1,6 @@
 """Shortening a tool round that is too big to be sent whole."""
 
-import json
 from collections.abc import Callable, Set
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +16,7 @@ from langchain_tokenwindow.transcript.blocks import (
     as_json,
     call_id_of,
     is_media,
+    parsed_json,
     text_block,
     text_of,
     type_of,
@@ -228,7 +227,7 @@ def _text_and_calls(message: BaseMessage) -> BaseMessage:
 
 def _reply_lengths(reply: AIMessage) -> list[int]:
     """Return the length of a reply's text, and of each of its calls' arguments."""
-    blocks = [] if isinstance(reply.content, str) else filter(call_id_of, reply.content)
+    blocks = filter(call_id_of, blocks_of(reply))
     calls: list[object] = [*reply.tool_calls, *reply.invalid_tool_calls] or [*blocks]
     calls.append(reply.additional_kwargs.get("function_call") or "")
     return [len(reply.text), *(len(as_json(call)) for call in calls)]
@@ -261,10 +260,9 @@ def _shorter_reply(reply: AIMessage, characters: int) -> dict[str, Any]:
 
 def _shorter_arguments(arguments: Any, characters: int) -> Any:
     """Clip a call's arguments. An object stays an object, and JSON text stays valid JSON."""
-    if isinstance(arguments, str) and len(arguments) > characters:
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(arguments), dict):
-                return as_json(_shorter_arguments(parsed, characters))
+    is_long_text = isinstance(arguments, str) and len(arguments) > characters
+    if is_long_text and isinstance(parsed := parsed_json(arguments), dict):
+        return as_json(_shorter_arguments(parsed, characters))
     short = _shorter_value(arguments, characters, depth=0)
     return {"arguments": short} if isinstance(arguments, dict) and type(short) is str else short
 

@@ -18,7 +18,7 @@ from langchain_tokenwindow.window.event_streams import StreamsEvents
 from langchain_tokenwindow.window.fit import Fitted
 from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.request import Call, Request
-from langchain_tokenwindow.window.send import answered, send, works_ahead
+from langchain_tokenwindow.window.send import answered, send
 from langchain_tokenwindow.window.streamed_receipt import with_streamed_receipt
 
 T = TypeVar("T")
@@ -87,7 +87,8 @@ class FittedModel(StreamsEvents):
         finally:
             if hasattr(stream, "close"):
                 stream.close()
-        run(self._answered(fitted, chunks))
+        if isinstance(reply := merged(chunks), AIMessage):
+            run(self._answered(fitted, reply))
 
     async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -100,7 +101,8 @@ class FittedModel(StreamsEvents):
         async for chunk in stream:
             chunks.append(chunk)
             yield chunk
-        await arun(self._answered(fitted, chunks))
+        if isinstance(reply := merged(chunks), AIMessage):
+            await arun(self._answered(fitted, reply))
 
     def _send(
         self, input: Any, config: RunnableConfig, settings: Any, ask: Callable[[Fitted], Steps[T]]
@@ -115,12 +117,9 @@ class FittedModel(StreamsEvents):
         """Whether the reader has gone. LangChain's parsers read on to the end when closed."""
         return False
 
-    def _answered(self, fitted: Fitted, chunks: list[Any]) -> Steps[None]:
-        """Note a complete reply. Only a strategy that works ahead needs its chunks merged."""
-        if not works_ahead(fitted.call):
-            chunks = [c for c in chunks if "model_name" in getattr(c, "response_metadata", ())][:1]
-        if isinstance(reply := merged(chunks), AIMessage):
-            yield from answered(fitted, reply)
+    def _answered(self, fitted: Fitted, reply: AIMessage) -> Steps[None]:
+        """Note a complete reply."""
+        return answered(fitted, reply)
 
     def _outgoing(self, fitted: Fitted, settings: dict[str, Any]) -> tuple[Step, Any, Any]:
         """The runnable to call with a fit, its input and its keywords."""
@@ -133,9 +132,8 @@ class FittedModel(StreamsEvents):
         def ask(fitted: Fitted) -> Steps[Any]:
             model, messages, keywords = self._outgoing(fitted, settings)
             # A graph's stream, or astream_events, gets the reply from callbacks before it returns.
-            if getattr(config["callbacks"], "handlers", None) and isinstance(
-                self.model, BaseChatModel
-            ):
+            is_watched = getattr(config["callbacks"], "handlers", None)
+            if is_watched and isinstance(self.model, BaseChatModel):
                 model = with_streamed_receipt(model, fitted.receipt)
             return bridge.call(
                 lambda: model.invoke(messages, config, **keywords),
@@ -143,10 +141,10 @@ class FittedModel(StreamsEvents):
             )
 
         fitted, reply = yield from self._send(input, config, settings, ask)
-        chunks = [fitted.receipt.stamp(reply) if isinstance(reply, AIMessage) else reply]
-        self._began(fitted, chunks)
-        yield from self._answered(fitted, chunks)
-        return chunks[0]
+        if isinstance(reply, AIMessage):
+            self._began(fitted, [reply := fitted.receipt.stamp(reply)])
+            yield from self._answered(fitted, reply)
+        return reply
 
     def _open_stream(
         self, input: Any, config: RunnableConfig, settings: Any

@@ -116,7 +116,7 @@ class Ruler:
         for reply in filter(is_reply, self.request.transcript[unit.start + 1 : stop]):
             receipt = Receipt.read(reply)
             was_sent = receipt.doubt and receipt.cut <= unit.start
-            if was_sent and (bill := request_bill(reply, receipt.billed)):
+            if was_sent and (bill := request_bill(reply, receipt)):
                 break
         else:
             return unit

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 from uuid import uuid4
 
@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 from langchain_tokenwindow.counting.counter import TokenCounter
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.strategies.base import Strategy
+from langchain_tokenwindow.strategies.base import Strategy, whole_number
 from langchain_tokenwindow.window.report import Fit
 
 
@@ -51,12 +51,9 @@ class Options:
         """
         numbers: dict[str, Any] = {}
         lowest = {"max_input_tokens": 1, "context_window": 1, "reserve": 0, "keep_first": 0}
-        for name, low in lowest.items():
-            if (value := getattr(self, name)) is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
-                raise ValueError(f"{name} must be a whole number of at least {low}, not {value!r}.")
-            numbers[name] = int(value)
+        for name, least in lowest.items():
+            if (value := getattr(self, name)) is not None:
+                numbers[name] = whole_number(name, value, least)
         check_share("cut_to", 1 if self.cut_to is None else self.cut_to)
         if self.on_fit is not None and not callable(self.on_fit):
             raise TypeError(f"on_fit must be a function that takes a Fit, not {self.on_fit!r}.")

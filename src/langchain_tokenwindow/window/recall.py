@@ -40,7 +40,7 @@ class Recalled:
     facts: str = ""
     summary: str = ""
     tool_work: str = ""
-    log: Log = field(default_factory=Log)
+    log: Log = Log()  # noqa: RUF009 (frozen)
     requests: list[Quoted] = field(default_factory=list)
     quotes: list[Quoted] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -102,7 +102,7 @@ def prepare(call: Call, sizes: Sizes, choice: Choice) -> Steps[None]:
     """Let the strategies that work ahead start on the plan for the next cut."""
     with _pasts(call, sizes, choice) as pasts:
         for strategy, past in pasts:
-            if isinstance(strategy, BuiltinStrategy) and strategy.prepares:
+            if isinstance(strategy, BuiltinStrategy) and strategy.ahead:
                 yield from strategy.prepare(past)
 
 

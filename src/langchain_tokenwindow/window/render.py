@@ -27,7 +27,12 @@ from langchain_tokenwindow.transcript.quoting import (
     quote_tool_work,
     rounds_notice,
 )
-from langchain_tokenwindow.transcript.turns import last_compaction, last_question, opens_turn
+from langchain_tokenwindow.transcript.turns import (
+    blocks_of,
+    last_compaction,
+    last_question,
+    opens_turn,
+)
 from langchain_tokenwindow.window.choice import Choice
 from langchain_tokenwindow.window.landmarks import Landmarks
 from langchain_tokenwindow.window.measure import Sizes, without_screenshots
@@ -212,8 +217,8 @@ def _first_result(messages: list[BaseMessage], start: int) -> int | None:
     """The first tool result that text can head. Search results and screenshots cannot take any."""
     for index in direct_results(messages):
         message = messages[index]
-        if index >= start and is_result(message) and not message.additional_kwargs.get("type"):
-            blocks = [] if isinstance(message.content, str) else message.content
-            if all(type_of(block) == "text" or is_media(block) for block in blocks):
-                return index
+        is_plain = is_result(message) and not message.additional_kwargs.get("type")
+        takes_text = all(type_of(b) == "text" or is_media(b) for b in blocks_of(message))
+        if index >= start and is_plain and takes_text:
+            return index
     return None

@@ -158,7 +158,6 @@ class Call:
         model: Step | None = None,
         settings: Mapping[str, Any] | None = None,
         config: RunnableConfig | None = None,
-        **fields: Any,
     ) -> Self:
         """The call to a model with these keywords, such as `tools`.
 
@@ -179,9 +178,8 @@ class Call:
             settings=settings or {},
             config=config,
             timezone=zone_of(config),
-            compact=not fields.get("earlier") and (compact or False),
+            compact=compact or False,
             cache_rules=counter.spec.cache_rules if takes_marks else None,
-            **fields,
         )
 
 

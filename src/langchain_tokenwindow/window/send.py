@@ -81,12 +81,6 @@ def _other_cause(error: Exception, fitted: Fitted) -> str | None:
     return "breakpoints" if has_ours and is_breakpoint_error(error) else None
 
 
-def works_ahead(call: Call) -> bool:
-    """Whether any strategy wants to see each whole reply, to start on the next cut."""
-    strategies = call.options.strategies
-    return any(isinstance(each, BuiltinStrategy) and each.prepares for each in strategies)
-
-
 def answered(fitted: Fitted, reply: AIMessage) -> Steps[None]:
     """Take note of a reply, and let strategies start on the next cut if that is near."""
     call, sizes, room = fitted.call, fitted.sizes, fitted.choice.room
@@ -94,7 +88,7 @@ def answered(fitted: Fitted, reply: AIMessage) -> Steps[None]:
         call.options.counter.observe(
             reply, call.model if isinstance(call.model, BaseChatModel) else None
         )
-    if works_ahead(call):
+    if any(isinstance(each, BuiltinStrategy) and each.ahead for each in call.options.strategies):
         now = max(fitted.receipt.cut, call.request.history.start)
         room = replace(room, compact=False, floor=fitted.receipt.floor)
         tokens = call.counter.size([reply]).tokens
@@ -103,7 +97,7 @@ def answered(fitted: Fitted, reply: AIMessage) -> Steps[None]:
             yield from prepare(call, sizes, Choice.of(call.request, room, ahead, Pins()))
 
 
-def overflow_in(error: Exception, fitted: Fitted) -> Overflow | None:
+def overflow_in(error: BaseException, fitted: Fitted) -> Overflow | None:
     """What a model's error says of the request's size, or `None` if it is about something else."""
     is_ours = isinstance(error, ContextBudgetError)  # From a window further in.
     return None if is_ours else read_overflow(error, fitted.report.messages)

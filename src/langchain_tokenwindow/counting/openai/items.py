@@ -10,7 +10,6 @@ from langchain_tokenwindow.counting.content import (
     WireCall,
     calls_in,
     is_result,
-    parsed_json,
     split_content,
 )
 from langchain_tokenwindow.counting.images import Vision
@@ -19,7 +18,7 @@ from langchain_tokenwindow.counting.openai.rules import Rules
 from langchain_tokenwindow.counting.schemas import compact, spaced
 from langchain_tokenwindow.counting.size import Size, total
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
-from langchain_tokenwindow.transcript.blocks import media_kind
+from langchain_tokenwindow.transcript.blocks import media_kind, parsed_json
 
 
 def _kind(item: Item) -> str:

@@ -70,7 +70,7 @@ def log_of(past: Past, start: int, tokens: int, *, brief: bool = False) -> Log:
     asked, settings = _question_before_cut(past), (past.timezone, past.history_tools, brief)
     name = "digest", start, tokens, pinned, asked, settings, past.count(_SAMPLE)
 
-    def write() -> tuple[tuple[str, ...], str, frozenset[int]]:
+    def write() -> Log:
         room = tokens
         while room > 0:
             log = _Draft(past, start, asked, room, brief).log()
@@ -78,12 +78,11 @@ def log_of(past: Past, start: int, tokens: int, *, brief: bool = False) -> Log:
             # counted one by one.
             excess = sum(map(past.count, [*log.turns, log.rounds])) - tokens
             if excess <= 0:
-                return tuple(log.turns), log.rounds, log.shown
+                return log
             room -= excess + tokens // 100
-        return (), "", frozenset()
+        return Log()
 
-    # The cache can measure a tuple, but not a `Log`.
-    return Log(*past.transcript.derived(name, range(cut), write))
+    return past.transcript.derived(name, range(cut), write)
 
 
 def _question_before_cut(past: Past) -> int:

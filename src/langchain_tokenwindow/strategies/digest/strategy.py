@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from langchain_tokenwindow.bridge import Steps
-from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall
+from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Recall, check_limits
 from langchain_tokenwindow.strategies.digest.log import log_of
 
 
@@ -30,9 +30,7 @@ class Digest(BuiltinStrategy):
     max_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        tokens = self.max_tokens
-        if tokens is not None and (type(tokens) is not int or tokens < 1):
-            raise ValueError(f"max_tokens must be a positive whole number or None, not {tokens!r}.")
+        check_limits(self.max_tokens)
 
     def allowance(self, budget: int) -> int:
         """The tokens to hold back for the log, given the budget of the whole request."""

@@ -12,7 +12,14 @@ from langchain_tokenwindow.stores.base import Store, check_store
 from langchain_tokenwindow.stores.types import HistoryChangedError, SessionId, session_key
 from langchain_tokenwindow.stores.withheld import shown_name
 from langchain_tokenwindow.strategies.asking import check_model, model_to_ask
-from langchain_tokenwindow.strategies.base import BuiltinStrategy, Past, Quote, Recall
+from langchain_tokenwindow.strategies.base import (
+    BuiltinStrategy,
+    Past,
+    Quote,
+    Recall,
+    check_limits,
+    whole_number,
+)
 from langchain_tokenwindow.strategies.facts.ledger import Fact, Ledger
 from langchain_tokenwindow.strategies.facts.reader import TURNS_A_CALL, Reader
 from langchain_tokenwindow.strategies.facts.sources import Sources, Unread
@@ -63,9 +70,8 @@ class Facts(BuiltinStrategy):
 
     def __post_init__(self) -> None:
         check_model(self.model)
-        for name, value in (("max_facts", self.max_facts), ("max_tokens", self.max_tokens)):
-            if not ((type(value) is int and value > 0) or (name, value) == ("max_tokens", None)):
-                raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+        check_limits(self.max_tokens)
+        whole_number("max_facts", self.max_facts)
 
     @staticmethod
     def read(store: Store, owner: SessionId) -> list[Fact]:

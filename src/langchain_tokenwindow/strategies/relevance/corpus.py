@@ -37,7 +37,7 @@ class Corpus:
         self.sources: list[Source] = [*(owner.sources if owner else ()), evicted]
         self.starts = owner.starts if owner else [0]
         self.memo: Memo = owner.known.memo if owner else past.memo()
-        key = past.session_id, past.key(evicted.size)
+        key = past.session_id, past.transcript.key(evicted.size)
         columns: Columns | None = self.memo.get("columns")
         if columns is None or columns.key != key:
             columns = self.memo["columns"] = Columns(self._index(evicted), self.starts, key)

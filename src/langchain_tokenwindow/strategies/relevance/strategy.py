@@ -3,32 +3,28 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, SupportsFloat
+from functools import partial
+from typing import Literal, SupportsFloat
 
 from langchain_core.embeddings import Embeddings
 
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import SizedCache
-from langchain_tokenwindow.strategies.base import QUOTE_TOKENS, BuiltinStrategy, Past, Recall, When
+from langchain_tokenwindow.strategies.base import (
+    QUOTE_TOKENS,
+    BuiltinStrategy,
+    Past,
+    Recall,
+    When,
+    check_limits,
+)
 
 Scorer = Callable[[str, list[str]], Iterable[SupportsFloat]]
 """From the question and the old messages' texts to a score for each. Above 0 means relevant."""
 
 _LEAST_TOKENS, _MOST_TOKENS = 3750, 32_000  # Of the default allowance.
+_new_cache = partial(SizedCache[bytes], 64 * 2**20)
 _FOR_TURNS = 3500  # The part of the budget that its share is not taken from.
-
-
-class _VectorCache(SizedCache[bytes]):
-    """Vectors of messages that are in no store. A copy or a pickle of it starts empty.
-
-    A conversation's memo is emptied by any edit, and embedding it all again would cost money.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(64 * 2**20)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +57,8 @@ class Relevance(BuiltinStrategy):
     scope: Literal["conversation", "owner"] = "conversation"
     max_tokens: int | None = None
     timeout: float | None = 30.0
-    _vectors: _VectorCache = field(default_factory=_VectorCache, init=False, repr=False)
+    # For messages in no store. Any edit empties their memo, and embedding again would cost money.
+    _vectors: SizedCache[bytes] = field(default_factory=_new_cache, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.scope not in ("conversation", "owner"):
@@ -73,11 +70,7 @@ class Relevance(BuiltinStrategy):
             raise TypeError(f"scorer must be a plain function, not async: got {self.scorer!r}.")
         if self.scorer is not None and self.embeddings is not None:
             raise ValueError("scorer replaces the ranking that embeddings joins: pass only one.")
-        tokens, timeout = self.max_tokens, self.timeout
-        if tokens is not None and (type(tokens) is not int or tokens < 1):
-            raise ValueError(f"max_tokens must be a positive integer, got {tokens!r}.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise ValueError(f"timeout must be a positive number or None, got {timeout!r}.")
+        check_limits(self.max_tokens, self.timeout)
 
     @property
     def when(self) -> When:  # type: ignore[override]

@@ -19,7 +19,13 @@ from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.models import chains
 from langchain_tokenwindow.stores.types import HistoryChangedError
 from langchain_tokenwindow.strategies.asking import check_model, model_to_ask, tagged_config
-from langchain_tokenwindow.strategies.base import SUMMARY_TAG, BuiltinStrategy, Past, Recall
+from langchain_tokenwindow.strategies.base import (
+    SUMMARY_TAG,
+    BuiltinStrategy,
+    Past,
+    Recall,
+    check_limits,
+)
 from langchain_tokenwindow.strategies.digest.log import log_of
 from langchain_tokenwindow.strategies.jobs import jobs
 from langchain_tokenwindow.strategies.lease import Lease
@@ -90,9 +96,7 @@ class Summarize(BuiltinStrategy):
             raise TypeError("prompt must be text. To use a template, pass it as part of model=.")
         if not isinstance(self.ahead, bool):
             raise TypeError(f"ahead must be True or False, not {self.ahead!r}.")
-        for name, value in (("max_tokens", self.max_tokens), ("timeout", self.timeout)):
-            if value is not None and not (isinstance(value, int | float) and value > 0):
-                raise ValueError(f"{name} must be a positive number, not {value!r}.")
+        check_limits(self.max_tokens, self.timeout)
 
     def allowance(self, budget: int) -> int:
         """`max_tokens`, or else an eighth of the budget, from 256 (or a quarter of it) to 4,000."""
@@ -123,11 +127,6 @@ class Summarize(BuiltinStrategy):
             log = log_of(past, summary.covers, spare)
         logger.warning("%s", problem)
         return Recall(summary=summary.text, log=log, warning=problem)
-
-    @property
-    def prepares(self) -> bool:
-        """Whether summaries are written ahead of the cut."""
-        return self.ahead
 
     def prepare(self, past: Past) -> Steps[None]:
         """Start on the summary for a cut that is near. It never fails the reply before it."""
@@ -213,8 +212,11 @@ class Summarize(BuiltinStrategy):
         users = past.owner, settings.get("owner"), settings.get("user_id")
         scope = self._id_for(past), self._fingerprint, id(past.store), repr((ids, users))
         if any(given is not None for given in ids):
-            return [(scope, past.key(1))]
-        return [(scope, past.key(n)) for n in range(len(past.transcript), 0, -1)[:_NAMES_BACK]]
+            return [(scope, past.transcript.key(1))]
+        return [
+            (scope, past.transcript.key(n))
+            for n in range(len(past.transcript), 0, -1)[:_NAMES_BACK]
+        ]
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -52,7 +52,7 @@ class Summary(NamedTuple):
 def closest(past: Past, *summaries: Summary) -> Summary:
     """The summary that suits the cut best, of those whose messages are unchanged."""
     length = len(past.transcript)
-    true = (s for s in summaries if s.covers <= length and s.key == past.key(s.covers))
+    true = (s for s in summaries if s.covers <= length and s.key == past.transcript.key(s.covers))
     return min(true, key=lambda s: (_distance(s.covers, past), -s.rank), default=Summary())
 
 
@@ -132,7 +132,7 @@ class Summaries:
                 if value:
                     saved = json.loads(value)
                     fields = [saved] if isinstance(saved, str) else saved  # Format 2 has only text.
-                    return Summary(length, self.past.key(length), *fields)
+                    return Summary(length, self.past.transcript.key(length), *fields)
         return Summary()
 
     def _lengths(self, above: int) -> Sequence[int]:
@@ -151,8 +151,8 @@ class Summaries:
         if past.notes and (value := past.notes.get([FORMAT_1_NAME])[0]):
             old = json.loads(value)
             if (covers := old["covers"]) <= past.transcript.saved:
-                return Summary(covers, past.key(covers), old["text"])
+                return Summary(covers, past.transcript.key(covers), old["text"])
         return Summary()
 
     def _name(self, covers: int) -> str:
-        return f"tokenwindow-summary-{self.fingerprint}-{self.past.key(covers)}"
+        return f"tokenwindow-summary-{self.fingerprint}-{self.past.transcript.key(covers)}"

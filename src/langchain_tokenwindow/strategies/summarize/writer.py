@@ -104,7 +104,9 @@ class Writer:
             if not offset:
                 rank = int(time.time() * 1000) if past.focus else 0
                 # It serves the turn even if saving it fails.
-                job.result = Summary(position, past.key(position), text, past.focus, rank)
+                job.result = Summary(
+                    position, past.transcript.key(position), text, past.focus, rank
+                )
                 yield from self.summaries.save(job.result)
             if position < cut and not self._take_lease():
                 return

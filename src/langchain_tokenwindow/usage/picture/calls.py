@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_tokenwindow.models.resolve import name_in
 from langchain_tokenwindow.transcript.receipt import Receipt, time_of
-from langchain_tokenwindow.transcript.reported import as_count, as_mapping, first_text
+from langchain_tokenwindow.transcript.reported import as_mapping, first_text
 from langchain_tokenwindow.usage.billing import PricedRequest, bill, block_types
 from langchain_tokenwindow.usage.endpoint import Endpoint
 from langchain_tokenwindow.usage.prices import PriceList
@@ -122,10 +122,10 @@ def _fields(message: object) -> Mapping[str, Any]:
 
 def _parts(receipt: Receipt, billed: int) -> dict[str, int]:
     """The request's tokens by part. Without a receipt, all that was billed is one part."""
-    parts = {name: tokens for name in COLOURS if (tokens := as_count(receipt.parts.get(name)))}
-    if sum(parts.values()) > as_count(receipt.tokens):
+    parts = {name: tokens for name in COLOURS if (tokens := receipt.parts.get(name))}
+    if sum(parts.values()) > receipt.tokens:
         parts = {}  # The receipt contradicts itself.
-    rest = (as_count(receipt.tokens) or billed) - sum(parts.values())
+    rest = (receipt.tokens or billed) - sum(parts.values())
     return {**parts, OTHER: rest} if rest else parts
 
 
@@ -145,7 +145,7 @@ def _usage(
         return model, Usage(calls=1)  # LangChain's own cache answered.
     options = {"prompt_cache_options": {"ttl": receipt.cache_ttl}} if receipt.cache_ttl else {}
     request = PricedRequest(endpoint, time or datetime.now(UTC), {}, options, ())
-    tokens = reported._replace(input=reported.input or as_count(receipt.billed or receipt.tokens))
+    tokens = reported._replace(input=reported.input or receipt.billed or receipt.tokens)
     usage = bill(prices, request, model, tokens, metadata, block_types(reply.get("content")))
     return model, usage if reported.input else replace(usage, estimated=True, lower_bound=True)
 
