@@ -24,7 +24,7 @@ def after(*calls, anchor=None):
     """The anchor after calls of (count, bill or reply), each seen by a new worker."""
     anchor = anchor or Anchor()
     for counted, billed in calls:
-        carried = json.loads(json.dumps(anchor.carry()))
+        carried = json.loads(json.dumps(Receipt(anchor=anchor).to_json())).get("anchor")
         message = billed if isinstance(billed, AIMessage) else reply(billed)
         anchor = anchor_after(message, 100, counted=counted, anchor=carried)
     return anchor
@@ -147,7 +147,9 @@ def test_any_receipt_gives_a_bounded_and_monotone_correction():
         return rng.choice(junk) if rng.random() < 0.25 else int(10 ** rng.uniform(0, 5))
 
     for _ in range(3_000):
-        carried = {key: value() for key in STEADY.carry()} | {"rate": rng.choice(junk)}
+        carried = {key: value() for key in ("counted", "billed", "evidence")} | {
+            "rate": rng.choice(junk)
+        }
         carried["set_aside"] = rng.choice([[value(), value()], value()])
         receipt = {"counted": value(), "billed": value(), "doubt": value()}
         receipt["anchor"] = rng.choice([carried, carried, value()])
@@ -160,4 +162,4 @@ def test_any_receipt_gives_a_bounded_and_monotone_correction():
             assert counted / 3 <= billed <= 6 * counted + 1_500
             most = anchor.most(billed)
             assert most >= counted and anchor.expected(most) <= billed < anchor.expected(most + 1)
-        json.dumps(anchor.carry(), allow_nan=False)
+        json.dumps(Receipt(anchor=anchor).to_json(), allow_nan=False)

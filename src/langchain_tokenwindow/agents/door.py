@@ -14,6 +14,7 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.graph.state import CompiledStateGraph, StateGraph
 
 from langchain_tokenwindow.agents.run import AgentRun
+from langchain_tokenwindow.agents.state import checkpoint_only_new_messages
 from langchain_tokenwindow.bridge import Steps, arun, run
 from langchain_tokenwindow.stores.base import Store
 from langchain_tokenwindow.stores.types import check_owner
@@ -59,6 +60,12 @@ class CheckedAgent(CompiledStateGraph[Any, Any, Any, Any]):
 
 class AgentBuilder(StateGraph[Any, Any, Any, Any]):
     """Takes the place of `create_agent`'s builder. Agents without the middleware stay the same."""
+
+    def __init__(self, state_schema: Any, *args: Any, **schemas: Any) -> None:
+        if RECEIPT in state_schema.__annotations__:
+            ends = schemas["input_schema"], schemas["output_schema"]
+            checkpoint_only_new_messages([state_schema, *ends])
+        super().__init__(state_schema, *args, **schemas)
 
     def compile(self, *args: Any, **options: Any) -> Any:
         agent = super().compile(*args, **options)

@@ -34,7 +34,7 @@ from langchain_tokenwindow.agents.history_tools import (
 from langchain_tokenwindow.agents.model import NEEDS_STORE, AgentStep
 from langchain_tokenwindow.agents.run import AgentRun
 from langchain_tokenwindow.agents.stand_in import FittedRequest
-from langchain_tokenwindow.agents.state import WindowState, checkpoint_only_new_messages
+from langchain_tokenwindow.agents.state import WindowState
 from langchain_tokenwindow.agents.stored_turn import StoredTurn
 from langchain_tokenwindow.bridge import Steps, arun, offload, run, running_future
 from langchain_tokenwindow.stores.base import Store
@@ -60,7 +60,6 @@ _CLOSING_SECONDS = 0.25
 # For each store and thread with an async model call under way: done once its reply is stored.
 _replies: WeakValueDictionary[object, Future[None]] = WeakValueDictionary()
 
-checkpoint_only_new_messages()
 factory.StateGraph = AgentBuilder  # type: ignore[attr-defined]
 
 

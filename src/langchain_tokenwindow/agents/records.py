@@ -5,14 +5,13 @@ shows later turns only the second. So it never shows a model what middleware was
 """
 
 from collections.abc import Mapping
-from datetime import datetime
 from itertools import takewhile
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.chains.redaction import LEFT_OUT
-from langchain_tokenwindow.stores.conversation import StoredMessages
+from langchain_tokenwindow.stores.conversation import MessageRecord, StoredMessages
 from langchain_tokenwindow.transcript.messages import copy_message, is_reply, role, whole
 from langchain_tokenwindow.transcript.receipt import as_given, with_sent
 from langchain_tokenwindow.transcript.transcript import Transcript
@@ -25,29 +24,23 @@ _REDACTABLE = ("content", "tool_calls", "additional_kwargs")
 _READ = ("type", "name", *_REDACTABLE)  # The fields that a model reads.
 
 
-class MessageRecord(NamedTuple):
-    """A message as the state has it and as the model got it, with its time if that is known."""
+def to_store(record: MessageRecord) -> BaseMessage:
+    """The given message, with a note of each field that the model got in another form."""
+    given, sent = vars(record.given), vars(record.sent)
+    changed = {key: sent.get(key) for key in _REDACTABLE if sent.get(key) != given.get(key)}
+    return with_sent(record.given, changed) if changed else record.given
 
-    given: BaseMessage
-    sent: BaseMessage
-    time: datetime | None = None
 
-    def to_store(self) -> BaseMessage:
-        """The given message, with a note of each field that the model got in another form."""
-        given, sent = vars(self.given), vars(self.sent)
-        changed = {key: sent.get(key) for key in _REDACTABLE if sent.get(key) != given.get(key)}
-        return with_sent(self.given, changed) if changed else self.given
-
-    def stands_for(self, new: "MessageRecord") -> bool:
-        """Whether this stored record is as good as a new one, and so need not be rewritten."""
-        # A state that was filled from the store has its messages as they were sent.
-        return new.given in (self.given, self.sent) and reads_alike(self.sent, new.sent)
+def stands_for(old: MessageRecord, new: MessageRecord) -> bool:
+    """Whether a stored record is as good as a new one, and so need not be rewritten."""
+    # A state that was filled from the store has its messages as they were sent.
+    return new.given in (old.given, old.sent) and reads_alike(old.sent, new.sent)
 
 
 def stored_records(stored: StoredMessages, start: int) -> list[MessageRecord]:
     """The stored messages from a position on. Each has an id, as it would in a state."""
     records = []
-    for at, (given, sent, time) in enumerate(stored.both_ways(start, stored.length), start):
+    for at, (given, sent, time) in enumerate(stored.records(start, stored.length), start):
         if given.id is None:
             name = {"id": f"{stored.epoch}-{at}"}
             given, sent = given.model_copy(update=name), sent.model_copy(update=name)

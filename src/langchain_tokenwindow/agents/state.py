@@ -1,12 +1,10 @@
 """The agent's state: a private key, and checkpoints that hold only the new messages."""
 
 import re
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated, Any, NotRequired, Required, TypedDict, get_type_hints
+from typing import Annotated, Any, NotRequired, Required, get_type_hints
 
-from langchain.agents import factory
 from langchain.agents.middleware.types import AgentState, PrivateStateAttr
 from langchain_core.messages import AnyMessage
 from langgraph.channels.delta import DeltaChannel
@@ -24,31 +22,17 @@ class WindowState(AgentState[Any]):
     tokenwindow: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
 
 
-def checkpoint_only_new_messages() -> None:
-    """Have `create_agent` keep `messages` in a `DeltaChannel` if its middleware has `WindowState`.
+def checkpoint_only_new_messages(schemas: Sequence[type]) -> None:
+    """Put `messages` in a `DeltaChannel` in the schemas that `create_agent` has made for an agent.
 
     Otherwise each checkpoint holds every message. Middleware cannot ask for this, as LangChain
-    lets its own `AgentState` override theirs, so the function that merges the schemas is wrapped.
-    Other agents, and those that declare `messages` themselves, are built as before. So are all, if
-    a release lacks one of the private names.
+    lets its own `AgentState` override theirs. An agent that declares `messages` itself keeps its
+    own, and so do all if a release lacks the private reducer.
     """
-    merge: Callable[[Any], Any] | None = getattr(factory, "_resolve_schemas", None)
     reducer = getattr(message, "_messages_delta_reducer", None)
     release = list(map(int, re.findall(r"\d+", version("langgraph"))))
-    if not merge or not reducer or release < _DELTAS_FROM:
-        return
-    channel: DeltaChannel[Any] = DeltaChannel(reducer, snapshot_frequency=_SNAPSHOT_EVERY)
-
-    class Deltas(TypedDict):
-        messages: Required[Annotated[list[AnyMessage], channel]]
-
-    @wraps(merge)
-    def merge_with_deltas(schemas: list[type]) -> Any:
-        is_ours = WindowState in schemas and _messages_of(schemas[-1]) == _messages_of(AgentState)
-        return merge([*schemas, Deltas] if is_ours else schemas)
-
-    factory._resolve_schemas = merge_with_deltas
-
-
-def _messages_of(schema: type) -> object:
-    return get_type_hints(schema, include_extras=True).get("messages")
+    own, usual = (get_type_hints(s, include_extras=True) for s in (schemas[0], AgentState))
+    if reducer and release >= _DELTAS_FROM and own["messages"] == usual["messages"]:
+        channel: DeltaChannel[Any] = DeltaChannel(reducer, snapshot_frequency=_SNAPSHOT_EVERY)
+        for schema in schemas:
+            schema.__annotations__["messages"] = Required[Annotated[list[AnyMessage], channel]]

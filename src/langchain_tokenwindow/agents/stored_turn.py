@@ -17,13 +17,13 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.agents import records
 from langchain_tokenwindow.agents.checkpoints import Checkpoints, Claim
-from langchain_tokenwindow.agents.records import MessageRecord, stored_records
+from langchain_tokenwindow.agents.records import stored_records
 from langchain_tokenwindow.agents.run import AgentRun
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import derived
 from langchain_tokenwindow.chains.conversations import StoredConversation
 from langchain_tokenwindow.stores.base import Store
-from langchain_tokenwindow.stores.conversation import StoredMessages, open_stored
+from langchain_tokenwindow.stores.conversation import MessageRecord, StoredMessages, open_stored
 from langchain_tokenwindow.stores.types import HistoryChangedError, check_owner
 from langchain_tokenwindow.transcript.messages import copy_message, is_reply, whole
 from langchain_tokenwindow.transcript.receipt import RECEIPT
@@ -87,7 +87,7 @@ class StoredTurn:
         # The input may repeat the last messages, as when it is an earlier run's result. The turn
         # then starts where they do.
         first = max(end - len(self._messages), 0)
-        last = enumerate(stored.both_ways(first, end), first)
+        last = enumerate(stored.records(first, end), first)
         start = next((at for at, (given, _, _) in last if given == self._messages[0]), end)
         length = 0 if self._run.rewind_to is None else stored.length
         # A round whose results no model got joins this turn, so that middleware can redact them.
@@ -150,13 +150,13 @@ class StoredTurn:
             saved = dict(enumerate(stored_records(stored, start), start))
             own = self._own_positions(stored, saved, messages, keep_interim=bool(interim))
             old = [saved[at] for at in own]
-            recent = stored.both_ways(max(start - _LOOK_BACK, 0), start)
+            recent = stored.records(max(start - _LOOK_BACK, 0), start)
             is_redacted = any(given is not sent for given, sent, _ in recent)
             wanted = records.new_records(messages, old, self._sent, self.said, is_redacted)
             wanted += map(self._interim_record, interim)
 
             # All is rewritten from the first difference on.
-            same = sum(takewhile(bool, map(MessageRecord.stands_for, old, wanted)))
+            same = sum(takewhile(bool, map(records.stands_for, old, wanted)))
             cut = own[same] if same < len(own) else stored.length
             # Another run on this thread may have added messages, which must not be lost.
             rest = wanted[same:] + [saved[at] for at in sorted(saved.keys() - own) if at > cut]
@@ -164,7 +164,7 @@ class StoredTurn:
             if rest or replaced:
                 now = datetime.now(UTC)
                 write = self._conversation.save(
-                    [each.to_store() for each in rest],
+                    list(map(records.to_store, rest)),
                     epoch=stored.epoch,
                     replace_from=replaced,
                     times=[each.time or now for each in rest],

@@ -107,7 +107,7 @@ def hold_lesson(transcript: Transcript, learned: Learned | None) -> None:
     """Keep what a refusal showed until the conversation changes: in the store, if it has one."""
     if not (learned and transcript):
         return
-    held = {"at": transcript.key(len(transcript)), "learned": learned.to_json()}
+    held = {"at": transcript.key(len(transcript)), "learned": vars(learned)}
     if notes := transcript.notes:
         notes.put({_LESSON: json.dumps(held).encode()}, rank=time.time_ns() // 1000, covers=0)
     else:

@@ -13,7 +13,7 @@ from typing import Any
 from langchain_core.messages import AIMessage
 
 from langchain_tokenwindow.transcript.blocks import CALL_ID_KEYS, type_of
-from langchain_tokenwindow.transcript.receipt import Receipt
+from langchain_tokenwindow.transcript.receipt import Bills, Receipt
 from langchain_tokenwindow.transcript.reported import as_count, as_mapping
 from langchain_tokenwindow.transcript.turns import blocks_of
 
@@ -27,32 +27,20 @@ _PRIOR_TOKENS = 200
 _RECENT_TOKENS = 2_000
 """The rate follows about this many of the newest tokens, as a conversation may change language."""
 
-_CARRIED = ("counted", "billed", "rate", "evidence")
 _SERVER_WORK = ("server_tool", "_tool_result", "mcp_", "compaction", "executable_code", "_call")
 
 
 @dataclass(frozen=True)
-class Anchor:
+class Anchor(Bills):
     """What one conversation's bills say about its offline counts.
 
     `Anchor()` knows nothing, and expects every request to be billed as it was counted.
 
     Attributes:
-        counted: The offline count of the last request whose bill was believed, or 0.
-        billed: That request's bill.
-        rate: Billed tokens for each further token that is counted.
-        evidence: How many counted tokens the rate was measured on.
-        set_aside: The count and the bill of the last call, if it was too far from what was
-            expected to be believed alone. The next bill can bear it out.
         unchecked: Counted tokens that were sent after `counted`, with no bill that was believed.
         reply: The last reply's offline count and its reported size, if that can stand for it.
     """
 
-    counted: int = 0
-    billed: int = 0
-    rate: float = 1.0
-    evidence: int = 0
-    set_aside: tuple[int, int] | None = None
     unchecked: int = 0
     reply: tuple[int, int] = (0, 0)
 
@@ -117,24 +105,11 @@ class Anchor:
         estimated = min(limit, int(self.rate * (unbilled + self.unchecked)))
         return 32 + limit // 100 + estimated // 7
 
-    def carry(self) -> dict[str, Any]:
-        """Return what the next receipt must hold, as JSON, for `after` to go on from here."""
-        carried: dict[str, Any] = {"set_aside": list(self.set_aside)} if self.set_aside else {}
-        if self.counted:
-            carried |= {key: getattr(self, key) for key in _CARRIED}
-        return carried
-
     @classmethod
-    def _restore(cls, carried: Mapping[str, Any]) -> "Anchor":
-        counted, billed = as_count(carried.get("counted")), as_count(carried.get("billed"))
-        rate, pair = carried.get("rate", 0), carried.get("set_aside")
-        is_pair = isinstance(pair, list | tuple) and len(pair) == 2
-        set_aside = (as_count(pair[0]), as_count(pair[1])) if pair and is_pair else None
-        is_rate = type(rate) in (int, float) and _MIN_RATIO <= rate <= _MAX_RATIO
-        if not (is_rate and _possible(counted, billed)):
-            return cls(set_aside=set_aside)
-        evidence = min(_RECENT_TOKENS, as_count(carried.get("evidence")))
-        return cls(counted, billed, rate, evidence, set_aside)
+    def _restore(cls, bills: Bills) -> "Anchor":
+        if not (_MIN_RATIO <= bills.rate <= _MAX_RATIO and _possible(bills.counted, bills.billed)):
+            return cls(set_aside=bills.set_aside)
+        return replace(cls(**vars(bills)), evidence=min(bills.evidence, _RECENT_TOKENS))
 
     def _template(self) -> int:
         """The part of the bill that the rate does not explain, once the rate has been measured."""

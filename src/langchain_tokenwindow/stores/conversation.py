@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import zip_longest
+from typing import NamedTuple
 
 from langchain_core.messages import BaseMessage
 
@@ -24,6 +25,14 @@ _IDLE_BYTES = 32 * 2**20  # Up to here, a copy keeps messages that are out of th
 _ENTRY_BYTES = 400  # A message's key and time.
 
 
+class MessageRecord(NamedTuple):
+    """A message as it was given, which no model may see, as it was sent, and its time if known."""
+
+    given: BaseMessage
+    sent: BaseMessage
+    time: datetime | None = None
+
+
 @dataclass
 class _Copy:
     """The parts of one conversation that have been read, by position.
@@ -33,9 +42,7 @@ class _Copy:
 
     epoch: str
     length: int = 0
-    messages: dict[int, BaseMessage] = field(default_factory=dict)
-    given: dict[int, BaseMessage] = field(default_factory=dict)  # Before any redaction.
-    times: dict[int, datetime | None] = field(default_factory=dict)
+    messages: dict[int, MessageRecord] = field(default_factory=dict)
     keys: dict[int, str] = field(default_factory=lambda: {0: ""})
     nbytes: int = 2048
     first_turn_bytes: int = 0
@@ -44,8 +51,7 @@ class _Copy:
         dated = zip_longest(messages, times[: len(messages)])
         for position, (message, time) in enumerate(dated, start):
             if position not in self.messages:
-                self.given[position] = as_given(message)
-                self.times[position], self.messages[position] = time, as_sent(message)
+                self.messages[position] = MessageRecord(as_given(message), as_sent(message), time)
                 self.nbytes += size_of(message) + _ENTRY_BYTES
 
     def still_true_of(self, page: Page) -> "_Copy":
@@ -55,8 +61,7 @@ class _Copy:
             return _Copy(page.epoch)
         messages = {at: each for at, each in self.messages.copy().items() if at < same[-1]}
         keys = {length: key for length, key in self.keys.copy().items() if length <= same[-1]}
-        given, times = self.given.copy(), self.times.copy()
-        return replace(self, messages=messages, given=given, times=times, keys=keys)
+        return replace(self, messages=messages, keys=keys)
 
 
 @dataclass
@@ -73,18 +78,15 @@ class StoredMessages:
     length: int
     _copy: _Copy
 
-    def read(self, start: int, stop: int) -> list[BaseMessage]:
+    def records(self, start: int, stop: int) -> list[MessageRecord]:
+        """The messages from one position up to another, in both of their forms."""
         messages = self._copy.messages
         if missing := [position for position in range(start, stop) if position not in messages]:
             self._fetch(missing[0], missing[-1] + 1)
         return [messages[position] for position in range(start, stop)]
 
-    def both_ways(
-        self, start: int, stop: int
-    ) -> list[tuple[BaseMessage, BaseMessage, datetime | None]]:
-        """Each message as it was given, which no model may see, as it was sent, and its time."""
-        copy, sent = self._copy, enumerate(self.read(start, stop), start)
-        return [(copy.given[at], message, copy.times[at]) for at, message in sent]
+    def read(self, start: int, stop: int) -> list[BaseMessage]:
+        return [record.sent for record in self.records(start, stop)]
 
     def key(self, length: int) -> str:
         if length not in self._copy.keys:
@@ -92,8 +94,7 @@ class StoredMessages:
         return self._copy.keys[length]
 
     def time(self, position: int) -> datetime | None:
-        self.read(position, position + 1)
-        return self._copy.times[position]
+        return self.records(position, position + 1)[0].time
 
     def load(self, positions: Iterable[int]) -> None:
         known = self._copy.messages

@@ -53,7 +53,9 @@ class InMemoryStore(BuiltInStore):
             try:
                 self.append(session_id, messages)
             finally:
-                added = self._backend.take_back(slot, length)
+                if added := self._backend.read(slot, length, FAR).rows:
+                    removal = Write.to(session_id)._replace(remove=range(length, FAR))
+                    self._backend.write(removal, None)
             messages = [from_store(decode(row.body)) for row in added]
             return super().save_turn(session_id, messages, **options)
 
@@ -128,13 +130,6 @@ class _MemoryBackend(Backend):
             kept.set(updated=write.updated(kept.header), **write.settings)
             self._add(write.slot, kept)
             return kept.header.epoch
-
-    def take_back(self, slot: str, length: int) -> list[Row]:
-        """Remove and give the messages after the first `length`. The caller holds the lock."""
-        kept = self._conversations.get(slot) or _Conversation(Header())
-        taken, kept.rows[length:] = kept.rows[length:], []
-        kept.set()
-        return taken
 
     def copy(self, slot: str, expected: Expected, length: int, write: Write) -> bool:
         with self.lock:

@@ -17,7 +17,8 @@ from langchain_tokenwindow.stores.backend import (
 from langchain_tokenwindow.stores.codec import decode, to_bytes
 from langchain_tokenwindow.stores.types import HistoryChangedError
 from langchain_tokenwindow.transcript.messages import role
-from langchain_tokenwindow.transcript.turns import holds_results, opens_turn
+from langchain_tokenwindow.transcript.transcript import Messages
+from langchain_tokenwindow.transcript.turns import holds_results, leading_system, opens_turn
 
 _BLOCK = 32
 _LONGEST_READ = 2048  # Redis serves nobody else during one.
@@ -58,31 +59,21 @@ class Snapshot:
         conversation.
         """
         position = self._position(at, self.length - 1)
-        if self._is_system(position) and not self._before_system(position):
+        lead = leading_system(Messages(self.length, lambda at, _: [self._message(at)]))
+        if position < lead:
             raise ValueError(
                 f"Message {position} is one of the system messages that open the conversation, "
                 "which belong to no turn."
             )
-        while position < self.length - 1 and self._is_system(position):
-            position += 1
-        start, stop = position, position + 1
-        while start and not opens_turn(self._message(start)):
-            start -= 1
-        while stop < self.length and not opens_turn(self._message(stop)):
-            stop += 1
-        while self._is_system(start):  # A greeting that comes before any question is a turn too.
-            start += 1
-        start = self._before_system(start) or start
-        return range(start, self._before_system(stop) if stop < self.length else stop)
+        # A greeting that comes before any question is a turn too.
+        start = next(filter(self._starts_turn, range(position, lead, -1)), lead)
+        later = filter(self._starts_turn, range(position + 1, self.length))
+        return range(start, next(later, self.length))
 
-    def _before_system(self, position: int) -> int:
-        """Step back over the system messages just before a position."""
-        while position and self._is_system(position - 1):
-            position -= 1
-        return position
-
-    def _is_system(self, position: int) -> bool:
-        return role(self._message(position)) == "system"
+    def _starts_turn(self, position: int) -> bool:
+        following = map(self._message, range(position, self.length))
+        first = next((message for message in following if role(message) != "system"), None)
+        return bool(first and opens_turn(first)) and role(self._message(position - 1)) != "system"
 
     def _position(self, at: object, highest: int) -> int:
         if isinstance(at, str | UUID):

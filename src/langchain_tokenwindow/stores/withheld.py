@@ -6,11 +6,12 @@ itself, not its position, so it outlives the removal of other turns and is copie
 
 from datetime import datetime
 from hashlib import blake2b
+from itertools import takewhile
 
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow.stores.base import Store
-from langchain_tokenwindow.stores.types import Listing
+from langchain_tokenwindow.stores.types import Listing, Page
 from langchain_tokenwindow.transcript.messages import plain_text
 from langchain_tokenwindow.transcript.receipt import as_sent
 from langchain_tokenwindow.transcript.turns import opens_turn
@@ -39,16 +40,12 @@ def withhold(store: Store, owner: str, session_id: str, position: int) -> None:
     source = store.read(session_id, position, position + 1)
     if source.owner not in (owner, None) or not source.messages:
         return
-    wanted = note_name(as_sent(source.messages[0]), source.times[0])
+    wanted = _note_names(source)
     for listing in store.conversations(owner=owner):
-        page = store.read(listing.session_id, position, position + 1)
-        if page.messages and note_name(as_sent(page.messages[0]), page.times[0]) == wanted:
+        if _note_names(store.read(listing.session_id, position, position + 1)) == wanted:
             page = store.read(listing.session_id, position + 1, position + _LONGEST_TURN)
-            notes = {ANY_WITHHELD: b"1", wanted: b"1"}
-            for message, time in zip(page.messages, page.times, strict=True):
-                if opens_turn(message):
-                    break
-                notes[note_name(as_sent(message), time)] = b"1"
+            replies = sum(1 for _ in takewhile(lambda m: not opens_turn(m), page.messages))
+            notes = dict.fromkeys([ANY_WITHHELD, *wanted, *_note_names(page)[:replies]], b"1")
             store.put_derived(listing.session_id, page.epoch, notes, covers=0, key="")
 
 
@@ -57,8 +54,7 @@ def repeats_withheld(store: Store, session_id: str, position: int, message: Base
     page = store.read(session_id, position, position + 1)
     if not page.messages or plain_text(page.messages[0]) != plain_text(message):
         return False
-    name = note_name(as_sent(page.messages[0]), page.times[0])
-    return store.get_notes(session_id, page.epoch, [name]) != [None]
+    return store.get_notes(session_id, page.epoch, _note_names(page)) != [None]
 
 
 def shown_name(store: Store, listing: Listing) -> str:
@@ -72,3 +68,7 @@ def note_name(message: BaseMessage, time: datetime | None) -> str:
     """The name of the note that withholds a message, given the message as the model got it."""
     identity = f"{time and time.timestamp()}:{plain_text(message)}".encode(errors="surrogatepass")
     return f"{ANY_WITHHELD}:{blake2b(identity, digest_size=8).hexdigest()}"
+
+
+def _note_names(page: Page) -> list[str]:
+    return list(map(note_name, map(as_sent, page.messages), page.times))

@@ -4,13 +4,13 @@ import asyncio
 import re
 from typing import Any, cast
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel, SimpleChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 from langchain_core.outputs import LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, ensure_config
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.runnables.base import coerce_to_runnable
-from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.config import get_callback_manager_for_config, merge_configs
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
@@ -31,6 +31,7 @@ _STOPPED = re.compile(
     "malformed|pause|abort|cancel|insufficient|^other$|^language$",
     re.IGNORECASE,
 )
+_GRAPHS_OWN = ("__", "checkpoint_")
 _THINK = r"(?:think|thinking|thought|reasoning)[>\]▷]"
 # Some chat templates put the opening tag in the prompt, so the reply has only the closing one.
 _THINKING = re.compile(
@@ -85,32 +86,22 @@ def model_to_ask(given: Any, past: Past, strategy: str, max_tokens: int) -> Step
     return copy_model(model, update) if update else model
 
 
-def tagged_config(given: RunnableConfig | None, run_name: str) -> RunnableConfig:
-    """The config of a call that a turn waits for: the turn's own, tagged as a summary."""
-    config = ensure_config(given)
-    config.pop("run_id", None)
-    return {**config, "run_name": run_name, "tags": [*config["tags"], "nostream", SUMMARY_TAG]}
+def call_config(given: RunnableConfig | None, name: str, *, in_background: bool) -> RunnableConfig:
+    """The config of a strategy's call: the turn's own, tagged as a summary.
 
-
-def background_config(config: RunnableConfig) -> RunnableConfig:
-    """The config of a call that outlives its turn, given `tagged_config`.
-
-    The call is a run of its own, with the turn's metadata, tags and callbacks. It has none of the
-    handlers that feed the turn's streams, and none of a graph's hidden channels.
+    A call in the background outlives its turn. So it is a run of its own, with the turn's metadata,
+    tags and callbacks. It has no handler that feeds the turn's streams, and none of a graph's
+    hidden channels.
     """
-    handlers, tags, metadata = config["callbacks"] or [], config["tags"], config["metadata"]
-    if isinstance(handlers, BaseCallbackManager):
-        tags = list(dict.fromkeys([*handlers.inheritable_tags, *tags]))
-        metadata = {**handlers.inheritable_metadata, **metadata}
-        handlers = handlers.inheritable_handlers
-    settings = config["configurable"].items()
-    return {
-        **config,
-        "tags": tags,
-        "metadata": metadata,
-        "callbacks": [handler for handler in handlers if not hasattr(handler, "tap_output_aiter")],
-        "configurable": {k: v for k, v in settings if not k.startswith(("__", "checkpoint_"))},
-    }
+    config = merge_configs(given, {"run_name": name, "tags": ["nostream", SUMMARY_TAG]})
+    config.pop("run_id", None)
+    if in_background:
+        manager = get_callback_manager_for_config(config)
+        config["tags"], config["metadata"] = manager.inheritable_tags, manager.inheritable_metadata
+        handlers, settings = manager.inheritable_handlers, config["configurable"].items()
+        config["callbacks"] = [each for each in handlers if not hasattr(each, "tap_output_aiter")]
+        config["configurable"] = {k: v for k, v in settings if not k.startswith(_GRAPHS_OWN)}
+    return config
 
 
 def ask(

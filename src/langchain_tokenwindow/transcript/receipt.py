@@ -64,9 +64,25 @@ class Learned:
         lasts = 0 < self.until - time.time() <= 2 * CEILING_SECONDS
         return self if lasts else replace(self, ceiling=0, until=0)
 
-    def to_json(self) -> dict[str, int]:
-        """Only what is known."""
-        return {name: value for name, value in vars(self).items() if value}
+
+@dataclass(frozen=True)
+class Bills:
+    """What one conversation's bills have shown of its offline counts. `Anchor` works with it.
+
+    Attributes:
+        counted: The offline count of the last request whose bill was believed, or 0.
+        billed: That request's bill.
+        rate: Billed tokens for each further token that is counted.
+        evidence: How many counted tokens the rate was measured on.
+        set_aside: The count and the bill of the last call, if it was too far from what was
+            expected to be believed alone. The next bill can bear it out.
+    """
+
+    counted: Count = 0
+    billed: Count = 0
+    rate: float = 1.0
+    evidence: Count = 0
+    set_aside: tuple[Count, Count] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +104,7 @@ class Receipt:
         doubt: How much of `counted` was a guess at files that no bill had covered.
         seen: The bill that was expected for all but those files.
         head: The tokens of the system prompt.
-        anchor: What earlier bills have shown, in `Anchor`'s own form.
+        anchor: What earlier bills have shown.
         cut: The position from which messages were kept.
         floor: The cut that `compact` made, which later cuts never go back past.
         floor_key: The key of the messages before `floor`, which shows if they have changed.
@@ -119,7 +135,7 @@ class Receipt:
     doubt: Count = 0
     seen: Count = 0
     head: Count = 0
-    anchor: Mapping[str, Any] = field(default_factory=dict)
+    anchor: Bills = Bills()
     cut: Count = 0
     floor: Count = 0
     floor_key: str = ""
@@ -137,19 +153,15 @@ class Receipt:
         usage = getattr(reply, "usage_metadata", None) or {}
         values = {"billed": usage.get("input_tokens", 0), **noted(reply)}
         try:
-            return _validate(values)
+            return _JSON.validate_python(values)
         except ValidationError as error:
             wrong = {each["loc"][0] for each in error.errors()}
-            return _validate({name: value for name, value in values.items() if name not in wrong})
+            return _JSON.validate_python({k: v for k, v in values.items() if k not in wrong})
 
     def to_json(self) -> dict[str, Any]:
         """The receipt as it goes in `response_metadata`."""
-        values = vars(self) | {"learned": self.learned.to_json(), "parts": dict(self.parts)}
-        return {
-            name: list(value) if type(value) is tuple else value
-            for name, value in values.items()
-            if value or name in _ALWAYS_WRITTEN
-        }
+        always = {name: getattr(self, name) for name in _ALWAYS_WRITTEN}
+        return always | dict(_JSON.dump_python(self, mode="json", exclude_defaults=True))
 
     def after(self, earlier: "Receipt") -> Self:
         """This receipt, for messages that came out of an earlier fit of the whole conversation."""
@@ -173,7 +185,7 @@ class Receipt:
         return with_notes(reply, receipt)
 
 
-_validate = TypeAdapter(Receipt).validate_python
+_JSON = TypeAdapter(Receipt)
 
 
 def noted(message: BaseMessage) -> Mapping[str, Any]:

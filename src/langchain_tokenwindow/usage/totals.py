@@ -44,7 +44,7 @@ class UsageReport:
         Raises:
             ValueError: If no totals are kept for the key.
         """
-        return self._groups_by(key).totals.copy()
+        return dict(self._groups_by(key).totals)
 
     def of(self, key: str, value: object) -> Usage:
         """The total for one value of a key, or an empty one. Takes and raises what `by` does."""
@@ -66,9 +66,7 @@ class _Groups:
     """A total for each of the most recently active values."""
 
     def __init__(self, limit: int) -> None:
-        # The order is kept apart, since a plain dict is many times faster to copy.
-        self.totals: dict[Hashable, Usage] = {}
-        self._idle_first: OrderedDict[Hashable, None] = OrderedDict()
+        self.totals: OrderedDict[Hashable, Usage] = OrderedDict()  # The longest idle is first.
         self._limit = limit
         self._initial = Usage()
 
@@ -77,10 +75,9 @@ class _Groups:
 
     def add(self, value: Hashable, call: CallUsage) -> None:
         self.totals[value] = self.get(value) + call
-        self._idle_first[value] = None
-        self._idle_first.move_to_end(value)
+        self.totals.move_to_end(value)
         if len(self.totals) > self._limit:
-            del self.totals[self._idle_first.popitem(last=False)[0]]
+            self.totals.popitem(last=False)
             # From now on a value that looks new may be one whose earlier calls were forgotten.
             self._initial = Usage(lower_bound=True)
 

@@ -165,7 +165,7 @@ class Call:
             TypeError: If the config's `compact` is neither a bool nor a text.
             ValueError: If its `timezone` is not one.
         """
-        config = config if config and "configurable" in config else ensure_config(config)
+        config = ensure_config(config)
         if not isinstance(compact := config["configurable"].get("compact"), bool | str | None):
             raise TypeError(f"compact is True or a text to focus on, not {compact!r:.80}.")
         counter, options = options.for_call(model, settings or {})

@@ -153,7 +153,7 @@ def receipt_of(
         doubt=size.guessed,
         seen=size.guessed and budget.anchor.expected(size.tokens - size.guessed),
         head=counted.parts["system prompt"],
-        anchor={} if call.counter.exact else budget.anchor.carry(),
+        anchor=budget.anchor,
         cut=choice.plan.cut if choice.dropped else 0,
         floor=floor,
         floor_key=transcript.key(floor),

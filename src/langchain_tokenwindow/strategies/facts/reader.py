@@ -12,9 +12,8 @@ from langchain_tokenwindow.stores.types import HistoryChangedError
 from langchain_tokenwindow.stores.withheld import withhold
 from langchain_tokenwindow.strategies.asking import (
     ask,
-    background_config,
+    call_config,
     is_refusal,
-    tagged_config,
 )
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.strategies.facts.ledger import Fact, Ledger, LedgerEntry
@@ -125,7 +124,7 @@ class Reader:
         # They are loaded again just before the call, so that none is sent after an erasure.
         if not self._load(labelled):
             return
-        config = background_config(tagged_config(past.config, "facts"))
+        config = call_config(past.config, "facts", in_background=True)
         asked = request(past, facts, messages, self.max_facts)
         reply = yield from ask(self.model, PROMPT, asked, config, _CALL_SECONDS)
         self._apply(parse(reply, [*facts], [*messages]), facts, self._load(labelled))

@@ -107,11 +107,9 @@ class Sources:
             seconds, _, version = self._bookmark(conversation)
             latest = max(seconds, *(unread.seconds for unread in own))
             value = json.dumps([latest, max(unread.position for unread in own), version + 1])
-            place, note = (
-                (conversation.session_id, conversation.epoch),
-                {self._name: value.encode()},
-            )
-            self.store.put_derived(*place, note, covers=0, key="", rank=version + 1)
+            session_id, epoch = conversation.session_id, conversation.epoch
+            note = {self._name: value.encode()}
+            self.store.put_derived(session_id, epoch, note, covers=0, key="", rank=version + 1)
 
     @property
     def _name(self) -> str:

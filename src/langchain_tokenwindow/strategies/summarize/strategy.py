@@ -18,7 +18,7 @@ from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.cache import cached_property
 from langchain_tokenwindow.models import chains
 from langchain_tokenwindow.stores.types import HistoryChangedError
-from langchain_tokenwindow.strategies.asking import check_model, model_to_ask, tagged_config
+from langchain_tokenwindow.strategies.asking import check_model, model_to_ask
 from langchain_tokenwindow.strategies.base import (
     SUMMARY_TAG,
     BuiltinStrategy,
@@ -178,7 +178,6 @@ class Summarize(BuiltinStrategy):
             model=model_to_ask(self.model, past, "Summarize", max_tokens),
             prompt=self.prompt,
             max_tokens=max_tokens,
-            config=tagged_config(past.config, "summarize"),
             timeout=self.timeout,
             needed=needed,
         )

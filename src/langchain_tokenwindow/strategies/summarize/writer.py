@@ -5,13 +5,11 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from langchain_core.runnables import RunnableConfig
-
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.bridge import Steps
 from langchain_tokenwindow.counting.overflow import read_overflow
 from langchain_tokenwindow.models.chains import Step
-from langchain_tokenwindow.strategies.asking import CutOffError, ask, background_config
+from langchain_tokenwindow.strategies.asking import CutOffError, ask, call_config
 from langchain_tokenwindow.strategies.base import Past
 from langchain_tokenwindow.strategies.jobs import Job
 from langchain_tokenwindow.strategies.lease import Lease
@@ -46,7 +44,6 @@ class Writer:
         model: The summariser.
         prompt: Its instructions.
         max_tokens: The summary's allowance.
-        config: The config of a call that the turn waits for.
         timeout: The seconds that a turn waits.
         needed: Whether the turn waits for this summary. If not, it is for a cut to come.
     """
@@ -58,7 +55,6 @@ class Writer:
     model: Step
     prompt: str
     max_tokens: int
-    config: RunnableConfig
     timeout: float | None
     needed: bool
 
@@ -139,7 +135,7 @@ class Writer:
     def _ask(self, job: Job, prompt: str, request: str) -> Steps[str]:
         self.past.check()
         is_awaited = self.needed and time.monotonic() < job.deadline
-        config = self.config if is_awaited else background_config(self.config)
+        config = call_config(self.past.config, "summarize", in_background=not is_awaited)
         # A call goes on after its turn has stopped waiting, as it may yet give a summary.
         return ask(self.model, prompt, request, config, self.timeout and max(3 * self.timeout, 10))
 
