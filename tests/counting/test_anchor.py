@@ -15,9 +15,9 @@ def reply(billed, output=1, content="OK", **fields):
     return AIMessage(content, usage_metadata=usage | fields.pop("usage", {}), **fields)
 
 
-def anchor_after(message, tokens, **receipt):
+def anchor_after(message, **receipt):
     message.response_metadata["tokenwindow"] = receipt
-    return Anchor.after(message, tokens, Receipt.read(message))
+    return Anchor.after(message, Receipt.read(message))
 
 
 def after(*calls, anchor=None):
@@ -26,7 +26,7 @@ def after(*calls, anchor=None):
     for counted, billed in calls:
         carried = json.loads(json.dumps(Receipt(anchor=anchor).to_json())).get("anchor")
         message = billed if isinstance(billed, AIMessage) else reply(billed)
-        anchor = anchor_after(message, 100, counted=counted, anchor=carried)
+        anchor = anchor_after(message, counted=counted, anchor=carried)
     return anchor
 
 
@@ -51,13 +51,6 @@ def test_a_tokenizer_and_a_template_are_told_apart(rate, template):
     anchor = after(*((n, int(n * rate) + template) for n in range(20, 4_000, 200)))
     for counted in (1_500, 3_000, 4_000, 8_000):
         assert anchor.expected(counted) == pytest.approx(counted * rate + template, rel=0.03)
-
-
-def test_a_reply_is_taken_at_its_reported_size_unless_that_holds_reasoning():
-    assert after((1_000, reply(1_000, 117))).expected(1_100) == 1_120
-    assert after((1_000, reply(1_000, 900))).expected(1_100) == 1_100
-    itemised = reply(1_000, 117, usage={"output_token_details": {"reasoning": 20}})
-    assert after((1_000, itemised)).expected(1_100) == 1_100
 
 
 NO_ANCHOR = {
@@ -128,8 +121,8 @@ def test_one_large_bill_leaves_room_for_a_question_and_heals(counted):
 
 def test_a_file_that_cost_less_than_its_guess_does_not_make_text_cheap():
     sent = {"counted": 9_000, "doubt": 8_000}
-    assert anchor_after(reply(1_300), 5, **sent).expected(6_000) == 6_000
-    assert anchor_after(reply(20_000), 5, **sent).expected(9_000) == 20_000
+    assert anchor_after(reply(1_300), **sent).expected(6_000) == 6_000
+    assert anchor_after(reply(20_000), **sent).expected(9_000) == 20_000
 
 
 def test_the_margin_is_narrow_when_little_is_unbilled():
@@ -154,7 +147,7 @@ def test_any_receipt_gives_a_bounded_and_monotone_correction():
         receipt = {"counted": value(), "billed": value(), "doubt": value()}
         receipt["anchor"] = rng.choice([carried, carried, value()])
         output = rng.randrange(300)
-        anchor = anchor_after(reply(rng.randrange(9_000), output), rng.randrange(300), **receipt)
+        anchor = anchor_after(reply(rng.randrange(9_000), output), **receipt)
         counts = sorted(int(10 ** rng.uniform(0, 5)) for _ in range(6))
         bills = [anchor.expected(n) for n in counts]
         assert bills == sorted(bills)

@@ -38,21 +38,18 @@ class Anchor(Bills):
 
     Attributes:
         unchecked: Counted tokens that were sent after `counted`, with no bill that was believed.
-        reply: The last reply's offline count and its reported size, if that can stand for it.
     """
 
     unchecked: int = 0
-    reply: tuple[int, int] = (0, 0)
 
     @classmethod
-    def after(cls, reply: AIMessage, reply_tokens: int, receipt: Receipt) -> "Anchor":
+    def after(cls, reply: AIMessage, receipt: Receipt) -> "Anchor":
         """Return the anchor for the request that follows a reply.
 
         The figures may come from a client, so any that makes no sense is ignored.
 
         Args:
             reply: The conversation's last reply from the same model.
-            reply_tokens: The offline count of the reply as a message of the history.
             receipt: The reply's, which has the count and the bill of the request that it answered.
         """
         before, billed = cls._restore(receipt.anchor), request_bill(reply, receipt)
@@ -69,7 +66,7 @@ class Anchor(Bills):
         too_high = before._too_high(counted, billed) and not (guessed or repeated)
         if too_high or before._too_low(counted, billed):
             return replace(unchanged, set_aside=(counted, billed))
-        return before._moved_to(counted, billed)._with_reply(reply, reply_tokens)
+        return before._moved_to(counted, billed)
 
     def expected(self, counted: int) -> int:
         """Return the bill to expect for a request with this offline count. It never decreases."""
@@ -77,17 +74,13 @@ class Anchor(Bills):
             # After a cut the template is still there, and the rest costs what it did on average.
             template = self._template()
             return template + math.ceil((self.billed - template) * counted / self.counted)
-        added = counted - self.counted
-        reply_counted, reply_billed = self.reply
-        if added < reply_counted:
-            return self.billed + added * reply_billed // reply_counted
-        return self.billed + reply_billed + math.ceil((added - reply_counted) * self.rate)
+        return self.billed + math.ceil((counted - self.counted) * self.rate)
 
     def most(self, billed: int) -> int:
         """Return the largest offline count whose expected bill is at most `billed`."""
         if billed <= 0 or not self.counted:
             return billed
-        counts = range(self.counted + self.reply[0] + int(billed / _MIN_RATIO) + 1)
+        counts = range(self.counted + int(billed / _MIN_RATIO) + 1)
         return max(0, bisect_right(counts, billed, key=self.expected) - 1)
 
     def margin(self, limit: int, *, exact: bool, unbilled: int) -> int:
@@ -157,17 +150,6 @@ class Anchor(Bills):
             weight = counted / (counted + prior)
             rate, evidence = 1 + weight * (min(_MAX_RATIO, billed / counted) - 1), 0
         return Anchor(counted, billed, round(rate, 4), evidence)
-
-    def _with_reply(self, reply: AIMessage, counted: int) -> "Anchor":
-        """Take the reply at its reported size, if it goes back as the text that was generated."""
-        usage: Mapping[str, Any] = reply.usage_metadata or {}
-        reasoned = as_mapping(usage.get("output_token_details")).get("reasoning")
-        reported = as_count(usage.get("output_tokens")) + 3  # The role and the delimiters.
-        # Far from the count, the output holds reasoning that the provider did not itemise.
-        close = 0.75 * reported <= counted * self.rate <= 1.25 * reported
-        if reasoned or reply.tool_calls or not close:
-            return self
-        return replace(self, reply=(counted, reported))
 
 
 def _possible(counted: int, billed: int) -> bool:

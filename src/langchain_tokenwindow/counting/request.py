@@ -73,9 +73,8 @@ class RequestCounter(ABC):
         self._user, self._assistant = user, assistant
         self.exact: bool = exact and tokenizer.exact
         """Whether the model and the settings can be counted exactly. A `Size` may still not be."""
-        self.key: Hashable = (type(self), tokenizer, spec, user, assistant, rules)
+        self.key: Hashable = tokenizer, hash((type(self), spec, user, assistant, rules))
         """Two counters with equal keys give equal counts for every message."""
-        self._salt = hash(self.key)
         self.max_output: int | None = max_output(body)
         """The limit on the reply that is set on the model or the call."""
         self.has_tools: bool = bool(body.get("tools") or body.get("functions"))
@@ -177,7 +176,7 @@ class RequestCounter(ABC):
                 names[call["id"]] = call["name"] or ""
         # A result is billed with its function's name, and its call may be in an earlier round.
         called = [names.get(vars(message).get("tool_call_id")) for message in group]
-        key = hash((self._salt, earlier, *called, *map(message_key, group)))
+        key = hash((self.key, earlier, *called, *map(message_key, group)))
         if (size := self.tokenizer.rounds.get(key)) is None:
             size = self._count_round(without_program_calls(group), names, earlier)
             remember(self.tokenizer.rounds, key, size)

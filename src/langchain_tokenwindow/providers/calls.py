@@ -46,9 +46,9 @@ _READ_TOOL_USE = ("anthropic", "bedrock", "other")
 
 def call_ids(reply: AIMessage) -> list[str]:
     """Return the ids of the calls that a reply makes, in order, wherever the reply holds them."""
-    listed = [call["id"] for call in reply.tool_calls] + [c["id"] for c in reply.invalid_tool_calls]
-    in_blocks = dict.fromkeys(map(call_id_of, blocks_of(reply)))
-    ids = listed + [call_id for call_id in in_blocks if call_id not in listed]
+    ids = [call["id"] for call in (*reply.tool_calls, *reply.invalid_tool_calls)]
+    if blocks := blocks_of(reply):
+        ids += [call_id for call_id in dict.fromkeys(map(call_id_of, blocks)) if call_id not in ids]
     return [call_id for call_id in ids if call_id is not None]
 
 
@@ -104,13 +104,13 @@ def with_valid_ids(messages: list[BaseMessage], rules: ProviderRules) -> list[Ba
     uses: Counter[str] = Counter()
     pending: _NewIds = {}  # For the results that are still to come.
     for position, message in enumerate(messages):
-        if not is_reply(message):
+        if not (is_reply(message) and (ids := call_ids(message))):
             renamed[position] = _rename_results(message, pending) if pending else message
             continue
         if rules.client not in _NEED_UNIQUE_IDS:
             taken.clear()  # Ids must differ only within a reply.
         new_ids: _NewIds = defaultdict(list)
-        for old in call_ids(message):
+        for old in ids:
             # A provider takes its own ids back, and some keep a signature in them.
             refused = pattern and not pattern.fullmatch(old) and not is_own(message, rules)
             new = old

@@ -102,7 +102,10 @@ def inline_results(message: BaseMessage) -> list[str]:
 
 def result_ids(message: BaseMessage) -> list[str]:
     """Return the ids of the calls that a message answers, as a tool message or with blocks."""
-    return inline_results(message) or ([message.tool_call_id] if is_result(message) else [])
+    has_blocks = type(message.content) is not str
+    return (has_blocks and inline_results(message)) or (
+        [message.tool_call_id] if is_result(message) else []
+    )
 
 
 def blocks_of(message: BaseMessage, *kinds: str) -> list[dict[str, Any]]:

@@ -192,7 +192,7 @@ def budget_for(call: Call, landmarks: Landmarks) -> Budget:
     before = (request.transcript[at] for at in reversed(range(last.position)))
     if receipt.doubt and counter.size([*takewhile(lambda m: not is_reply(m), before)]).guessed:
         receipt = replace(receipt, counted=0)
-    anchor = Anchor.after(last.reply, counter.size([last.reply]).tokens, receipt)
+    anchor = Anchor.after(last.reply, receipt)
     unbilled = counter.size(request.transcript[last.position :]).tokens
     unbilled += receipt.parts.get("recalled", 0) + (0 if receipt.head == head else head)
     return replace(budget, anchor=anchor, unbilled=unbilled)

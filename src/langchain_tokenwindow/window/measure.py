@@ -32,7 +32,8 @@ _TRIAL_MESSAGES = 8  # How long a file stays on trial where replies bring no bil
 # So large a guess comes from counted pages or text, and is believed.
 _TRIAL_EXCESS = 16_000
 _MEDIA_GONE = "\n[Too large to attach again.]"
-_PAGE = 32  # The newest segment is still growing, so it is cached this many messages at a time.
+# Units are cached a page at a time. The newest messages are in small pages, as those fill soonest.
+_PAGES = SEGMENT, 64, 8
 
 
 @dataclass(frozen=True)
@@ -56,22 +57,21 @@ class Ruler:
     def units(self, span: range) -> list[Unit]:
         """The units of a span, back to the start of a segment from which they cannot all fit."""
         transcript, units, total = self.request.transcript, list[Unit](), 0
-        most, stop = self.largest_unit, span.stop
+        most, line, stop = self.largest_unit, span.stop, span.stop
         name = ("units", self.counter.key, self._is_earlier(span.start))
-        while stop > span.start:
-            size = _PAGE if stop > (span.stop - 1) // SEGMENT * SEGMENT else SEGMENT
-            start = line = max((stop - 1) // size * size, span.start)
-            while start > span.start and not _starts_unit(transcript, start):
-                start -= 1
-            measure = partial(self._page, page := range(start, stop))
-            found = transcript.derived(name, page, measure) if units else measure()
-            found = [
+        while line > span.start and (line % SEGMENT or total <= most or not units):
+            full = (size for size in _PAGES if line <= (span.stop - 1) // size * size)
+            size = next(full, _PAGES[-1])
+            line = max((line - 1) // size * size, span.start)
+            # The message before a page says whether a unit starts at its first.
+            page, is_first = range(max(line - 1, span.start), stop), line == span.start
+            measure = partial(self._page, page, is_first)
+            found = transcript.derived((name, is_first), page, measure) if units else measure()
+            units[:0] = found = [
                 self._adjusted(unit) if unit.guessed or unit.tokens + unit.pictures > most else unit
                 for unit in found
             ]
-            units[:0], total, stop = found, total + sum([unit.tokens for unit in found]), start
-            if line % SEGMENT == 0 and total - (units[0].tokens if start < line else 0) > most:
-                break
+            total, stop = total + sum([u.tokens for u in found]), found[0].start if found else stop
         if stop > span.start and not units[0].question:
             # A cut may fall inside this turn, whose question would then be sent.
             asked = transcript.last_question(range(span.start, stop))
@@ -154,10 +154,12 @@ class Ruler:
         share = _ROUND_SHARE_WITH_TOOLS if self.request.history_tools else _ROUND_SHARE
         return max(min(int(self.budget * share), self.largest_unit), 1)
 
-    def _page(self, span: range) -> list[Unit]:
-        messages = self.request.transcript[span.start : span.stop]
-        starts = (span[at] for at in range(1, len(span)) if _starts_unit(messages, at))
-        return [self.unit(*ends) for ends in pairwise([span.start, *starts, span.stop])]
+    def _page(self, span: range, is_first: bool) -> list[Unit]:
+        """The units that start after a span's first message, or at it if nothing comes before."""
+        transcript = self.request.transcript
+        pairs = enumerate(pairwise(transcript[span.start : span.stop]), span.start + 1)
+        starts = [at for at, pair in pairs if _starts_unit(transcript, at, *pair)]
+        return [self.unit(*ends) for ends in pairwise([*span[:is_first], *starts, span.stop])]
 
     def _adjusted(self, unit: Unit) -> Unit:
         """Take in what a bill showed, and give a unit that could never fit its clipped size."""
@@ -242,9 +244,10 @@ def without_screenshots(message: BaseMessage) -> BaseMessage:
     return without_media(message) if holds_results(message) and count_pictures(message) else message
 
 
-def _starts_unit(messages: Sequence[BaseMessage], position: int) -> bool:
+def _starts_unit(
+    messages: Sequence[BaseMessage], position: int, before: BaseMessage, message: BaseMessage
+) -> bool:
     """Whether a unit starts here. Results and system messages stay with what they follow."""
-    before, message = messages[position - 1 : position + 1]
     if role(message) != "assistant":
         return opens_turn(message)
     if opens_turn(before):
