@@ -24,35 +24,22 @@ from langchain_tokenwindow.window.options import Options
 from langchain_tokenwindow.window.request import Request
 from langchain_tokenwindow.window.token_window import TokenWindow
 
-# These are JSON schemas, which LangChain does not enforce, so that `History` can accept a near
-# miss such as "#12", and can say what to do about the rest.
-_SEARCH = {
-    "description": (
-        "Search the parts of this conversation that are no longer shown: earlier messages, tool "
-        "calls and results, and the omitted middle of long results. Use it before repeating work."
-    ),
-    "type": "object",
-    "properties": {"query": {"type": "string", "description": "Words or names in the text."}},
-    "required": ["query"],
-}
+_SEARCH = (
+    "Search the parts of this conversation that are no longer shown: earlier messages, tool "
+    "calls and results, and the omitted middle of long results. Use it before repeating work."
+)
+_READ = "Read an earlier message of this conversation, a page at a time."
+_QUERY = {"type": "string", "description": "Words or names in the text."}
+_REF = {"type": "integer", "description": "The message's number: 12 for #12."}
 _OFFSET = {"type": "integer", "description": "The character to start at. Default 0."}
-_READ = {
-    "description": "Read an earlier message of this conversation, a page at a time.",
-    "type": "object",
-    "properties": {
-        "ref": {"type": "integer", "description": "The message's number: 12 for #12."},
-        "offset": _OFFSET,
-    },
-    "required": ["ref"],
-}
 _ANY_REF = {"type": "string", "description": "What follows the #, such as 12 or 4@3fa9c2d1."}
+# Each tool's description and arguments, of which the first is required. One pair is for this
+# conversation alone, and one for all of an owner's.
+_OWN = (_SEARCH, {"query": _QUERY}), (_READ, {"ref": _REF, "offset": _OFFSET})
+_READ_ANY = "Read a message of this or another conversation, a page at a time."
 _OWNER_WIDE = (
-    _SEARCH | {"description": f"{_SEARCH['description']} It also searches the user's other chats."},
-    _READ
-    | {
-        "description": "Read a message of this or another conversation, a page at a time.",
-        "properties": {"ref": _ANY_REF, "offset": _OFFSET},
-    },
+    (f"{_SEARCH} It also searches the user's other chats.", {"query": _QUERY}),
+    (_READ_ANY, {"ref": _ANY_REF, "offset": _OFFSET}),
 )
 _UNANSWERED = "This call was changed or interrupted, and cannot be answered. Make it again: {}"
 
@@ -121,10 +108,13 @@ class HistoryTool:
 
     def as_tool(self) -> BaseTool:
         """The tool for LangChain to bind or run."""
-        schemas = _OWNER_WIDE if is_owner_wide(self.options) else (_SEARCH, _READ)
-        schema: dict[str, Any] = schemas[NAMES.index(self.name)]
+        tools = _OWNER_WIDE if is_owner_wide(self.options) else _OWN
+        text, arguments = tools[NAMES.index(self.name)]
+        # LangChain does not enforce a JSON schema. So `History` can accept a near miss such as
+        # "#12", and can say what to do about the rest.
+        schema = {"type": "object", "properties": arguments, "required": [next(iter(arguments))]}
         return StructuredTool(
-            name=self.name, description=schema["description"], args_schema=schema, func=self._answer
+            name=self.name, description=text, args_schema=schema, func=self._answer
         )
 
     def _answer(self, /, runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:

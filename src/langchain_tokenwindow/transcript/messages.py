@@ -20,21 +20,14 @@ from langchain_tokenwindow.transcript.blocks import as_json, text_of
 
 M = TypeVar("M", bound=BaseMessage)
 
-_ROLES = {
-    "human": "user",
-    "user": "user",
-    "HumanMessageChunk": "user",
-    "ai": "assistant",
-    "assistant": "assistant",
-    "AIMessageChunk": "assistant",
-    "system": "system",
-    "developer": "system",
-    "SystemMessageChunk": "system",
-    "tool": "tool",
-    "ToolMessageChunk": "tool",
-    "function": "tool",
-    "FunctionMessageChunk": "tool",
+# What LangChain and the providers call each role.
+_NAMES = {
+    "user": ("human", "user", "HumanMessageChunk"),
+    "assistant": ("ai", "assistant", "AIMessageChunk"),
+    "system": ("system", "developer", "SystemMessageChunk"),
+    "tool": ("tool", "ToolMessageChunk", "function", "FunctionMessageChunk"),
 }
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
 _NESTED = (list, dict)
 
 
@@ -62,19 +55,13 @@ def as_messages(value: Any) -> list[BaseMessage]:
 
 def _from_saved_dict(item: Any) -> Any:
     """Read what `messages_to_dict` writes, which `convert_to_messages` does not take."""
-    is_saved = (
-        type(item) is dict and type(item.get("data")) is dict and item.keys() == {"type", "data"}
-    )
-    return messages_from_dict([item])[0] if is_saved else item
+    is_saved = type(item) is dict and item.keys() == {"type", "data"}
+    return messages_from_dict([item])[0] if is_saved and type(item["data"]) is dict else item
 
 
 def _is_pair(value: Any) -> bool:
-    return (
-        isinstance(value, tuple)
-        and len(value) == 2
-        and isinstance(value[0], str)
-        and value[0] in _ROLES
-    )
+    """Whether a value is one message as `(role, content)`, and not a tuple of two messages."""
+    return isinstance(value, tuple) and len(value) == 2 and value[0] in list(_ROLES)
 
 
 def whole(message: BaseMessage) -> BaseMessage:

@@ -10,7 +10,7 @@ from langchain_tokenwindow.window.landmarks import Landmarks
 from langchain_tokenwindow.window.measure import Sizes
 from langchain_tokenwindow.window.pins import Pins, pins_before
 from langchain_tokenwindow.window.plan import Plan, Room, plan, share_out
-from langchain_tokenwindow.window.request import Call, Request
+from langchain_tokenwindow.window.request import Call
 
 # The share of the budget that one strategy may hold back, that several may, and that any may where
 # tools are in use. More would force a cut, and with it a summary call, on nearly every turn.
@@ -22,6 +22,7 @@ _NOTICE, _NOTICE_WITH_TOOLS = 20, 44
 class Choice(NamedTuple):
     """What to keep of a request."""
 
+    sizes: Sizes
     room: Room
     plan: Plan
     pins: Pins
@@ -33,16 +34,16 @@ class Choice(NamedTuple):
     """How many messages are left out."""
 
     @classmethod
-    def of(cls, request: Request, room: Room, plan: Plan, pins: Pins) -> "Choice":
+    def of(cls, sizes: Sizes, room: Room, plan: Plan, pins: Pins) -> "Choice":
         """The choice that a plan and its pins amount to."""
-        asked, sent = None, pins.positions
+        request, asked, sent = sizes.ruler.request, None, pins.positions
         if plan.cut > request.opening.start:
             asked, sent = request.opening.stop - 1, sent.union(request.opening)
         elif plan.cut in request.history[1:] and not opens_turn(request.transcript[plan.cut]):
             asked = request.transcript.last_question(range(request.history.start, plan.cut))
             sent = sent if asked is None else sent | {asked}
         dropped = max(plan.cut - request.history.start - len(sent), 0)
-        return cls(room, plan, pins, asked, sent, dropped)
+        return cls(sizes, room, plan, pins, asked, sent, dropped)
 
 
 def choose(call: Call, landmarks: Landmarks, sizes: Sizes) -> Choice:
@@ -54,11 +55,11 @@ def choose(call: Call, landmarks: Landmarks, sizes: Sizes) -> Choice:
         if chosen.cut <= request.history.start:  # Strategies that wait for an eviction do not run.
             chosen = replace(chosen, allowances=list(map(min, chosen.allowances, room.early)))
         if chosen.cut <= request.history.start or not has_pins:
-            return Choice.of(request, room, chosen, Pins())
+            return Choice.of(sizes, room, chosen, Pins())
         for_pins = sizes.spare - (room.notice if sizes.rounds else 0)
         pins = pins_before(call, landmarks, chosen.cut, for_pins, room.budget)
         if pins.tokens <= sizes.room - room.tokens and pins.floor <= chosen.cut:
-            return Choice.of(request, room, chosen, pins)
+            return Choice.of(sizes, room, chosen, pins)
         tokens = min(room.tokens, sizes.room - pins.tokens)
         room = replace(room, tokens=tokens, floor=max(room.floor, pins.floor))
 

@@ -12,7 +12,7 @@ from langchain_tokenwindow.transcript.receipt import Receipt
 from langchain_tokenwindow.window.budget import Budget, budget_for
 from langchain_tokenwindow.window.choice import Choice, choose
 from langchain_tokenwindow.window.landmarks import Landmarks
-from langchain_tokenwindow.window.measure import Sizes, measure
+from langchain_tokenwindow.window.measure import measure
 from langchain_tokenwindow.window.recall import Recalled, recall, with_unspent_room
 from langchain_tokenwindow.window.render import View, render
 from langchain_tokenwindow.window.report import ContextBudgetError, Fit
@@ -36,7 +36,6 @@ class Fitted:
     call: Call
     landmarks: Landmarks
     budget: Budget
-    sizes: Sizes
     choice: Choice
     view: View
     marked: list[BaseMessage] | None = None
@@ -65,9 +64,9 @@ def fit(call: Call, warning: str | None = None, reloads: int = 0) -> Steps[Fitte
             sizes = measure(call, budget.nominal, limit, landmarks.compaction or 0)
             choice, recalled = choose(call, landmarks, sizes), Recalled()
             if any(choice.plan.allowances):
-                recalled = yield from recall(call, sizes, choice)
-                choice = with_unspent_room(sizes, choice, recalled)
-            view = render(call, landmarks, sizes, choice, recalled, budget.learned.media_from)
+                recalled = yield from recall(call, choice)
+                choice = with_unspent_room(choice, recalled)
+            view = render(call, landmarks, choice, recalled, budget.learned.media_from)
             counted = tally(call, view, budget.learned, has_dropped=choice.dropped > 0)
             tokens = counted.size.tokens
             if any(unit.is_on_trial for unit in (sizes.opening, *sizes.history, *sizes.rounds)):
@@ -88,7 +87,7 @@ def fit(call: Call, warning: str | None = None, reloads: int = 0) -> Steps[Fitte
     report.warnings.extend(filter(None, [warning]))
     if call.options.on_fit:
         call.options.on_fit(report if request.transcript.name is None else _with_copies(report))
-    return Fitted(report, receipt, call, landmarks, budget, sizes, choice, view)
+    return Fitted(report, receipt, call, landmarks, budget, choice, view)
 
 
 def leaves_out(call: Call) -> bool:

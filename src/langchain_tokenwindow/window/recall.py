@@ -26,7 +26,6 @@ from langchain_tokenwindow.transcript.times import created_at
 from langchain_tokenwindow.transcript.transcript import Memo, Messages
 from langchain_tokenwindow.window.budget import capacity
 from langchain_tokenwindow.window.choice import Choice
-from langchain_tokenwindow.window.measure import Sizes
 from langchain_tokenwindow.window.plan import widened
 from langchain_tokenwindow.window.request import Call
 
@@ -66,14 +65,14 @@ class Recalled:
         self.today, self.tokens = past.day(past.now), self.tokens + room - left
 
 
-def recall(call: Call, sizes: Sizes, choice: Choice) -> Steps[Recalled]:
+def recall(call: Call, choice: Choice) -> Steps[Recalled]:
     """Run each strategy that has an allowance.
 
     Raises:
         TypeError: If a strategy does not answer with a `Recall`.
     """
     recalled = Recalled()
-    with _pasts(call, sizes, choice) as pasts:
+    with _pasts(call, choice) as pasts:
         for strategy, past in pasts:
             past = replace(past, pinned=recalled.log.shown.union(choice.sent))
             if type(strategy).recall is BuiltinStrategy.recall:
@@ -87,33 +86,33 @@ def recall(call: Call, sizes: Sizes, choice: Choice) -> Steps[Recalled]:
     return recalled
 
 
-def with_unspent_room(sizes: Sizes, choice: Choice, recalled: Recalled) -> Choice:
+def with_unspent_room(choice: Choice, recalled: Recalled) -> Choice:
     """The choice with old turns restored, if the strategies have left room that they may have."""
     # With a digest, don't restore old turns: it covers them and would need rewriting.
     if choice.room.compact or recalled.log.turns or recalled.tool_work or recalled.requests:
         return choice
     quoted = [each.quote.position for each in recalled.quotes if each.quote.source is None]
-    shown = max([-1, *quoted, *choice.pins.positions])
+    shown, sizes = max([-1, *quoted, *choice.pins.positions]), choice.sizes
     plan = widened(sizes.history, sizes.rounds, choice.room, choice.plan, recalled.tokens, shown)
-    return Choice.of(sizes.ruler.request, choice.room, plan, choice.pins)
+    return Choice.of(sizes, choice.room, plan, choice.pins)
 
 
-def prepare(call: Call, sizes: Sizes, choice: Choice) -> Steps[None]:
+def prepare(call: Call, choice: Choice) -> Steps[None]:
     """Let the strategies that work ahead start on the plan for the next cut."""
-    with _pasts(call, sizes, choice) as pasts:
+    with _pasts(call, choice) as pasts:
         for strategy, past in pasts:
             if isinstance(strategy, BuiltinStrategy) and strategy.ahead:
                 yield from strategy.prepare(past)
 
 
 @contextmanager
-def _pasts(call: Call, sizes: Sizes, choice: Choice) -> Iterator[list[tuple[Strategy, Past]]]:
+def _pasts(call: Call, choice: Choice) -> Iterator[list[tuple[Strategy, Past]]]:
     """Each strategy that has an allowance, with what it may look at. Memos go back afterwards."""
     request, options, transcript = call.request, call.options, call.request.transcript
     if request.question is None:
         yield []
         return
-    plan = choice.plan
+    plan, sizes = choice.plan, choice.sizes
     cut, asked_at = max(plan.cut, request.history.start), request.opening.start
     memos: dict[tuple[Hashable, int], Memo] = {}
 

@@ -61,6 +61,8 @@ class View:
 
     Attributes:
         messages: What to send.
+        first_kept: The index of the first message that is not a pin of an earlier turn.
+        first_round: The index of the first message after the cut.
         turn_start: The index at which the current turn begins.
         clipped: The position in the transcript of each message that is shortened.
         corrected: How far bills have moved the size of these messages from their offline count.
@@ -69,6 +71,8 @@ class View:
     """
 
     messages: list[BaseMessage]
+    first_kept: int
+    first_round: int = 0
     turn_start: int = 0
     clipped: list[int] = field(default_factory=list)
     corrected: int = 0
@@ -77,36 +81,30 @@ class View:
 
 
 def render(
-    call: Call,
-    landmarks: Landmarks,
-    sizes: Sizes,
-    choice: Choice,
-    recalled: Recalled,
-    media_from: int,
+    call: Call, landmarks: Landmarks, choice: Choice, recalled: Recalled, media_from: int
 ) -> View:
     """Build the view. Messages before the position `media_from` lose their pictures and files."""
-    request, plan, asked = call.request, choice.plan, choice.asked
+    request, sizes, plan, asked = call.request, choice.sizes, choice.plan, choice.asked
     opening, in_current_turn = request.opening, plan.cut > request.opening.start
     turn_at = opening.start if asked is None else min(asked, opening.start)
     earlier, in_turn = split_at(choice.pins, turn_at) if choice.pins.kept else ([], [])
 
-    view = View(list(earlier))
+    view = View(list(earlier), first_kept=len(earlier))
     if asked is not None and not in_current_turn:
         view.messages += repair_messages([request.transcript[asked]], call.counter.spec) + in_turn
     if media_from:
         view.messages = list(map(without_media, view.messages))
-    first_round = len(view.messages)
+    view.first_round = len(view.messages)
     _add_kept(view, sizes, sizes.history, request.history, plan, media_from)
     view.turn_start = len(view.messages)
     _add_kept(view, sizes, [sizes.opening], opening, Plan(cut=0, settled=0, allowances=()), 0)
     if in_current_turn:
         view.messages += in_turn
-        first_round = len(view.messages)
+        view.first_round = len(view.messages)
     _add_kept(view, sizes, sizes.rounds, request.rounds, plan, media_from)
 
     if recalled.tokens or asked is not None or choice.pins.lost:
-        used_tools = landmarks.first_call is not None
-        _add_texts(view, call, choice, recalled, len(earlier), first_round, used_tools)
+        _add_texts(view, call, choice, recalled, used_tools=landmarks.first_call is not None)
     for _, text, at, outlives_cut in reversed(view.added):
         # A text that may outlive a cut gets a block of its own, which can bear a cache breakpoint.
         apart = outlives_cut and call.cache_rules is not None
@@ -145,25 +143,15 @@ def _add_kept(
 
 
 def _add_texts(
-    view: View,
-    call: Call,
-    choice: Choice,
-    recalled: Recalled,
-    first_kept: int,
-    first_round: int,
-    used_tools: bool,
+    view: View, call: Call, choice: Choice, recalled: Recalled, *, used_tools: bool
 ) -> None:
-    """Choose the message that carries each text. What came from tools goes in a result if it can.
-
-    `first_kept` is the index of the first message that is not a pin of an earlier turn, and
-    `first_round` that of the first message after the cut.
-    """
+    """Choose the message that carries each text. What tools gave goes in a result if it can."""
     messages, cut, asked = view.messages, choice.plan.cut, choice.asked
     # A provider ignores all that comes before its own summary.
     start = 0 if (compaction := last_compaction(messages)) is None else compaction + 1
     opening, user = (
         next((at for at in range(first, len(messages)) if opens_turn(messages[at])), None)
-        for first in (start, max(start, first_kept))
+        for first in (start, max(start, view.first_kept))
     )
     question = last_question(messages)
     question = None if question is None or question < view.turn_start else question
@@ -171,7 +159,7 @@ def _add_texts(
     notice = "" if asked is None else rounds_notice(range(asked + 1, cut), has_tools)
     result = None
     if notice or recalled.tool_work:
-        result = _first_result(messages, max(start, first_round))
+        result = _first_result(messages, max(start, view.first_round))
     for_tools = user if result is None else result
     after_cut = for_tools if notice else user
 

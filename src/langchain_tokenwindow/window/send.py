@@ -83,7 +83,7 @@ def _other_cause(error: Exception, fitted: Fitted) -> str | None:
 
 def answered(fitted: Fitted, reply: AIMessage) -> Steps[None]:
     """Take note of a reply, and let strategies start on the next cut if that is near."""
-    call, sizes, room = fitted.call, fitted.sizes, fitted.choice.room
+    call, sizes, room = fitted.call, fitted.choice.sizes, fitted.choice.room
     if call.counter.spec.azure:  # Only a reply tells which model a deployment is.
         call.options.counter.observe(
             reply, call.model if isinstance(call.model, BaseChatModel) else None
@@ -94,7 +94,7 @@ def answered(fitted: Fitted, reply: AIMessage) -> Steps[None]:
         tokens = call.counter.size([reply]).tokens
         if cut := upcoming_cut(sizes.history, sizes.rounds, room, now, tokens):
             ahead = Plan(cut=cut, settled=cut, allowances=room.allowances)
-            yield from prepare(call, sizes, Choice.of(call.request, room, ahead, Pins()))
+            yield from prepare(call, Choice.of(sizes, room, ahead, Pins()))
 
 
 def overflow_in(error: BaseException, fitted: Fitted) -> Overflow | None:
@@ -108,7 +108,7 @@ def lesson(overflow: Overflow, fitted: Fitted) -> tuple[Learned, str]:
     budget, report = fitted.budget, fitted.report
     learned, fewer = budget.learned, "so this conversation's oldest are left out"
     if overflow.kind == "bad_media":
-        newest = [fitted.sizes.opening, *fitted.sizes.rounds][-1]
+        newest = [fitted.choice.sizes.opening, *fitted.choice.sizes.rounds][-1]
         warning = f"The provider rejected a picture or a file, {fewer}."
         return replace(learned, media_from=newest.start), warning
     if overflow.kind == "pictures":
