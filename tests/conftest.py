@@ -16,11 +16,24 @@ settings.load_profile("seeded")
 ssl.create_default_context = cache(ssl.create_default_context)
 
 
-def pytest_collection_finish():
-    # Or else each full collection, in this process and in every fork, walks all that was imported.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Nearly all that imports allocate stays, so looking for garbage in it only doubles their time.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)  # At the default of 700, collecting takes a twentieth of the run.
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Or else each full collection, here and in every fork, walks what earlier files cached."""
+    yield
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)  # At the default of 700, a twentieth of the run goes on collecting.
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_no_call_begins_after_an_erasure(store):
     assert "SECRET" not in str(model.requests) and "Gist." not in str(model.requests)
 
 
-def test_clearing_leaves_no_summary_in_memory(tmp_path, request):
+def test_clearing_leaves_no_summary_in_memory(tmp_path):
     def contents(thing):
         # Looking inside other threads' frames, or into C extensions, can crash the interpreter.
         kind = type(thing)
@@ -136,7 +136,6 @@ def test_clearing_leaves_no_summary_in_memory(tmp_path, request):
         return sum("TERCES-EHT"[::-1] in text for text in texts)
 
     gc.freeze()  # Leaves all that exists by now out of the search.
-    request.addfinalizer(gc.unfreeze)
     store = open_store(f"sqlite:///{tmp_path}/chat.db")
     chain = stored_chain(lambda _: "the-secret".upper(), store)
     store.append("ana", HISTORY)
