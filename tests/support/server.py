@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import socket
 import threading
 import zlib
 from contextlib import suppress
@@ -82,12 +83,24 @@ class Server:
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        self._closing = False
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
         return self
 
     def __exit__(self, *_):
-        self._http.shutdown()
+        self._closing = True
+        with socket.create_connection(self._http.server_address):  # Wakes the listener.
+            self._listener.join()
         self._http.server_close()
+
+    def _listen(self):
+        # `serve_forever` polls, so it is either slow to stop or busy while it is idle.
+        while True:
+            connection, client = self._http.get_request()
+            if self._closing:
+                return connection.close()
+            self._http.process_request(connection, client)
 
     @property
     def refused(self):
