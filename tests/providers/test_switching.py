@@ -1,6 +1,7 @@
 """What one real client wrote, whole or cut off anywhere, is accepted through every other."""
 
 import copy
+from functools import cache
 from itertools import accumulate, pairwise
 
 import pytest
@@ -23,13 +24,18 @@ ROUND = Reply("Looking.", [("look", {"topic": "rivers"}), ("look", {"topic": "hi
 ANSWER = Reply("Here it is.", reasoning=True)
 
 
+@cache  # Making a tool's schema takes nearly as long as a call does.
+def with_look(providers, name):
+    return providers.model(name).bind_tools([look])
+
+
 def send(providers, name, messages):
     """Repair a history, have the provider accept it, and return what the provider got."""
     before, rules = copy.deepcopy(messages), RULES[name]
     request, _ = finish(repair_messages(messages, rules), rules, "")
     assert messages == before
     providers.servers[name].reply = "OK"
-    assert providers.model(name).bind_tools([look]).invoke(request).text == "OK"
+    assert with_look(providers, name).invoke(request).text == "OK"
     return str(providers.servers[name].calls[-1].body)
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import random
 from contextlib import contextmanager
+from functools import lru_cache
 from unittest.mock import patch
 
 from langchain_core.language_models import BaseChatModel
@@ -20,6 +21,7 @@ WORDS = ["river", "stone", "cloud", "market", "paper", "engine", "garden", "wind
 count = TokenCounter(MODEL).count
 
 
+@lru_cache(maxsize=4096)  # Many tests build the same long chats.
 def prose(words, seed=0):
     return " ".join(random.Random(seed).choices(WORDS, k=words))
 
