@@ -58,7 +58,7 @@ def read_calls(source: object, prices: PriceList) -> list[DrawnCall]:
             about = _excerpt(message.get("content"))
             continue
         metadata = as_mapping(message.get("response_metadata"))
-        reply = AIMessage.model_construct(content="", response_metadata=dict(metadata))
+        reply = AIMessage("", response_metadata=dict(metadata))
         receipt, reported = Receipt.read(reply), read(as_mapping(message.get("usage_metadata")))
         if parts := _parts(receipt, reported.input):
             model, usage = _usage(message, receipt, reported, time_of(reply), prices)
