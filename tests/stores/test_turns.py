@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import sys
 import threading
 
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 
 from langchain_tokenwindow import RunnableWithMemory, TokenWindow, WindowedChatHistory
 from langchain_tokenwindow.stores import builtin
+from langchain_tokenwindow.stores.backend import Write
 from langchain_tokenwindow.stores.conversation import open_stored
 from langchain_tokenwindow.stores.opening import open_store
 from langchain_tokenwindow.stores.sql import _READ
@@ -141,6 +143,32 @@ async def test_async_calls_leave_the_event_loop_free(own_store, model, window, m
     assert len(await chat.history("ana").aget_messages()) == 6
     await chat.history("ana").aclear()
     assert calls >= names
+
+
+@pytest.mark.parametrize("store", ["sqlite", "sqlite-engine", "postgres"], indirect=True)
+def test_a_stream_that_is_collected_during_a_write_is_saved_after_it(store, model, window):
+    def process(_):
+        signal.alarm(30)  # Ends a deadlock.
+        gc.disable()
+        chat = RunnableWithMemory(model, window, store=store)
+        cycle = [chat.stream("Left", ANA)]
+        cycle.append(cycle)
+        next(chunk for chunk in cycle[0] if chunk.text)
+        del cycle
+
+        def collect_midway(write, old):
+            Write.updated = updated
+            gc.collect()
+            return updated(write, old)
+
+        updated, Write.updated = Write.updated, collect_midway
+        store.append("ana", turn(1))
+        chat.invoke("Next", ANA)
+
+    run_processes(process, 1)
+    messages = store.read("ana").messages
+    assert [message.text for message in messages[::2]] == ["Q 1", "Left", "Next"]
+    assert messages[3].response_metadata["interrupted"]
 
 
 def test_a_structured_reply_is_saved(own_store, server, model, window):

@@ -26,6 +26,7 @@ from langchain_tokenwindow.chains.tracing import Trace
 from langchain_tokenwindow.chains.turn import Turn
 from langchain_tokenwindow.models.chains import Step
 from langchain_tokenwindow.stores.base import Store
+from langchain_tokenwindow.stores.reentry import run_outside_store_call
 from langchain_tokenwindow.stores.types import Asker, SessionId, session_key
 from langchain_tokenwindow.window.budget import check_budget
 from langchain_tokenwindow.window.event_streams import StreamsEvents
@@ -206,7 +207,7 @@ class RunnableWithMemory(PipesStoppably, StreamsEvents):
                             raise GeneratorExit  # Not a plain end, which later steps would act on.
                         turn.pause.end()
                 except BaseException as error:
-                    run(turn.fail(error, streamed=True))
+                    run_outside_store_call(turn.fail(error, streamed=True))
                     raise
             trace.output = run(turn.finish(None, streamed=True))
 

@@ -93,7 +93,7 @@ class _Conversation:
 
 class _MemoryBackend(Backend):
     def __init__(self, conversations: dict[str, _Conversation]) -> None:
-        self.lock = RLock()  # The garbage collector may close a stream, and so re-enter.
+        self.lock = RLock()  # `InMemoryStore.save_turn` holds it across several calls.
         self._conversations: dict[str, _Conversation] = {}
         self._by_owner: dict[str | None, dict[str, _Conversation]] = {}
         self._marks: TTLCache[str, None] = TTLCache(FAR, MARK_SECONDS)
