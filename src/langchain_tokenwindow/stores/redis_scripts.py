@@ -17,9 +17,9 @@ local function header(key)
     return redis.call('HMGET', key,
         'session_id', 'epoch', 'length', 'updated', 'owner', 'title', 'last_token', 'private')
 end
-local key = KEYS[1] and hash_of(1)
-local state = key and redis.call('HMGET', key, 'epoch', 'length') or {}
-local epoch, length = state[1], tonumber(state[2]) or 0
+local key = hash_of(1)
+local before = header(key)
+local epoch, length, updated = before[2], tonumber(before[3]) or 0, tonumber(before[4])
 local function token_before(position)
     local value = position > 0 and redis.call('HGET', key, position - 1)
     return value and (string.match(value, '^%x+') or epoch) or ''
@@ -27,14 +27,6 @@ end
 local function is_as_expected(at)
     local count = tonumber(ARGV[at + 1])
     return (epoch or '') == ARGV[at] and count <= length and token_before(count) == ARGV[at + 2]
-end
-local function batches(start, stop)  -- A command costs far more than one more field in it.
-    return function()
-        local first, fields = start, {}
-        start = math.min(start + 256, stop)
-        for seq = first, start - 1 do fields[#fields + 1] = string.format('%d', seq) end
-        if first < stop then return first, fields end
-    end
 end
 """
 
@@ -51,18 +43,14 @@ local function delete_note(name)
     redis.call('HDEL', key, 'note:' .. name, 'rank:' .. name, 'covers:' .. name)
 end
 local function delete_notes_after(start)
-    for _, fields in batches(start + 1, length + 1) do
-        for i, covers in ipairs(fields) do fields[i] = 'covering:' .. covers end
-        for i, names in ipairs(redis.call('HMGET', key, unpack(fields))) do
-            if names then
-                for name in string.gmatch(names, '%S+') do
-                    if tonumber(redis.call('HGET', key, 'covers:' .. name) or 0) > start then
-                        delete_note(name)
-                    end
-                end
-                redis.call('HDEL', key, fields[i])
+    for covers = start + 1, length do
+        local names = redis.call('HGET', key, 'covering:' .. covers) or ''
+        for name in string.gmatch(names, '%S+') do
+            if tonumber(redis.call('HGET', key, 'covers:' .. name) or 0) > start then
+                delete_note(name)
             end
         end
+        redis.call('HDEL', key, 'covering:' .. covers)
     end
 end
 local function notes_by_covers()
@@ -102,22 +90,14 @@ local function create(i, slot, session_id, token, now)
 end
 local function remove(start, stop, token)
     delete_notes_after(start)
-    for first, fields in batches(stop, length) do
-        local moved = {{}}
-        for i, value in ipairs(redis.call('HMGET', key, unpack(fields))) do
-            local place = string.format('%d', first + i - 1 - (stop - start))
-            if value then
-                local _, old = string.find(value, '^%x+ ')
-                moved[#moved + 1] = place
-                moved[#moved + 1] = token .. (old and string.sub(value, old) or '  ' .. value)
-            else
-                redis.call('HDEL', key, place)
-            end
+    for seq = start, length - 1 do
+        local moved = redis.call('HGET', key, seq + (stop - start))
+        if moved then
+            local time_and_body = string.match(moved, '^%x+ (.*)') or ' ' .. moved
+            redis.call('HSET', key, seq, token .. ' ' .. time_and_body)
+        else
+            redis.call('HDEL', key, seq)
         end
-        if moved[1] then redis.call('HSET', key, unpack(moved)) end
-    end
-    for _, fields in batches(length - (stop - start), length) do
-        redis.call('HDEL', key, unpack(fields))
     end
     length = length - (stop - start)
 end
@@ -135,7 +115,7 @@ local function position(given)
     return math.min(given, length)
 end
 local start = position(tonumber(ARGV[2]))
-local reply = {{cjson.encode(header(key)), token_before(start)}}
+local reply = {{cjson.encode(before), token_before(start)}}
 for seq = start, position(tonumber(ARGV[3])) - 1 do
     reply[#reply + 1] = redis.call('HGET', key, seq) or nil
 end
@@ -144,7 +124,7 @@ return reply"""
 
 # A client that loses the reply sends the command again. The receipt makes that harmless.
 WRITE = f"""{_WRITING}
-local token, time, old = ARGV[4], ARGV[5], header(key)
+local token, time = ARGV[4], ARGV[5]
 local owner, empty, start, stop = ARGV[9], ARGV[10] == '1', tonumber(ARGV[11]), tonumber(ARGV[12])
 local first_message = 14 + tonumber(ARGV[13])
 if redis.call('HEXISTS', key, 'receipt:' .. token) == 1 then return epoch end
@@ -154,7 +134,7 @@ if epoch then upgrade() else create(1, ARGV[2], ARGV[3], token, time) end
 redis.call('HSET', key, 'receipt:' .. token, '', 'slot', ARGV[2])
 index_owner(key, 'ZREM')
 for i = 14, first_message - 1, 2 do redis.call('HSET', key, ARGV[i], ARGV[i + 1]) end
-if (start or ARGV[first_message]) and (length == 0 or tonumber(time) > tonumber(old[4])) then
+if (start or ARGV[first_message]) and (length == 0 or tonumber(time) > updated) then
     redis.call('HSET', key, 'updated', time)
 end
 if start then remove(math.min(start, length), math.min(stop, length), token) end
@@ -216,12 +196,11 @@ IMPORT = f"{_COPYING}return import(1, ARGV, 6)"
 """The second half. Takes a write (4 values) and what `EXPORT` returned."""
 
 REMOVE = f"""{_WRITING}
-local found = header(key)
-if not epoch or tonumber(found[4]) >= tonumber(ARGV[2]) then return false end
-if ARGV[3] ~= '' and found[5] ~= ARGV[3] then return false end
+if not epoch or updated >= tonumber(ARGV[2]) then return false end
+if ARGV[3] ~= '' and before[5] ~= ARGV[3] then return false end
 index_owner(key, 'ZREM')
 redis.call('UNLINK', KEYS[1], KEYS[2])
-return cjson.encode(found)"""
+return cjson.encode(before)"""
 """Takes a time and an owner, or nothing for any owner."""
 
 # As one JSON text, which a client parses far faster than as many replies.
@@ -229,7 +208,7 @@ HEADERS = f"""{_READING}
 local found = {{}}
 for i = 1, #KEYS, 2 do found[#found + 1] = header(hash_of(i)) end
 return cjson.encode(found)"""
-"""Takes any number of conversations."""
+"""Takes one or more conversations."""
 
 GET = f"""{_READING}
 local values = {{}}
