@@ -12,6 +12,8 @@ from types import EllipsisType
 from typing import Any
 from uuid import UUID
 
+from langchain_core.utils.iter import batch_iterate
+
 from langchain_tokenwindow.cache import derived
 from langchain_tokenwindow.stores.backend import (
     FAR,
@@ -262,10 +264,8 @@ class BuiltInStore(Store):
     def erase(self, owner: SessionId) -> int:
         name, count = session_key(owner, name="owner"), 0
         # Look again after removing any messages: a fork may have copied them just before.
-        while lengths := self._remove(self._backend.find(FAR, name), FAR, name):
-            count += sum(map(bool, lengths))
-            if not any(lengths):
-                break
+        while removed := self._remove(self._backend.find(FAR, name), FAR, name):
+            count += removed
         self._forget(None, name)
         # Even if nothing was found: an earlier call may have been cut short.
         self._backend.scrub(insist=True, rebuild=count > 0)
@@ -276,9 +276,9 @@ class BuiltInStore(Store):
         if not seconds > 0:
             raise ValueError(f"idle must be a positive time, got {idle!r}.")
         before = max(time.time() - seconds, 0)
-        lengths = self._remove(self._backend.find(before, None), before, None)
+        count = self._remove(self._backend.find(before, None), before, None)
         self._backend.scrub()
-        return sum(map(bool, lengths))
+        return count
 
     def export(self, owner: SessionId | EllipsisType) -> list[dict[str, Any]]:
         return export(self._backend, _owner(owner))
@@ -313,21 +313,25 @@ class BuiltInStore(Store):
         self._forget(write.session_id, found.owner)
         self._backend.scrub()
 
-    def _remove(self, slots: Iterable[str], before: float, owner: str | None) -> list[int]:
-        """Remove conversations in batches, so that no turn waits for all. Gives their lengths."""
-        ordered, lengths = sorted(slots), []  # One order, so that two sweeps cannot deadlock.
-        for at in range(0, len(ordered), _REMOVED_AT_ONCE):
-            batch = ordered[at : at + _REMOVED_AT_ONCE]
+    def _remove(self, slots: Iterable[str], before: float, owner: str | None) -> int:
+        """Remove conversations in batches, so that no turn waits for all.
+
+        Returns:
+            How many of them had messages.
+        """
+        count = 0
+        # One order, so that two sweeps cannot deadlock.
+        for batch in batch_iterate(_REMOVED_AT_ONCE, sorted(slots)):
             # First, so that there is no moment at which a late title could bring one back.
             marks = {_mark(slot, who) for slot in batch for who in (None, owner)}
             self._backend.mark(sorted(marks))
             removed = self._backend.remove(batch, before, owner)
             for header in removed:
                 self._forget(header.session_id, header.owner)
-                lengths.append(header.length)
+                count += bool(header.length)
             for name in {header.owner for header in removed if header.owner}:
                 self._drop_unused_notes(name)
-        return lengths
+        return count
 
     def _drop_unused_notes(self, owner: str) -> None:
         slot = owner_slot(owner)

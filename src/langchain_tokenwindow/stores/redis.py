@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import redis
+from langchain_core.utils.iter import batch_iterate
 from redis.backoff import FullJitterBackoff
 from redis.client import NEVER_DECODE
 from redis.exceptions import ClusterCrossSlotError, MovedError
@@ -198,8 +199,7 @@ class RedisBackend(Backend, ForkAware):
             return [slot.decode() for slot in client.execute_command(*command, **_RAW)]
 
     def _headers(self, slots: list[str]) -> list[Header]:
-        size = self._headers_at_once
-        batches = (slots[at : at + size] for at in range(0, len(slots), size))
+        batches = batch_iterate(self._headers_at_once, slots)
         replies = self._pipelined([self._command(scripts.HEADERS, batch) for batch in batches])
         # One with no epoch was cleared since its slot was found.
         return [_header(fields) for reply in replies for fields in _parse(reply) if fields[1]]

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from langchain_core.utils.iter import batch_iterate
+
 from langchain_tokenwindow.stores.backend import (
     MARK_SECONDS,
     Backend,
@@ -201,10 +203,10 @@ class SQLBackend(Backend):
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         def work(db: Connection) -> dict[str, bytes]:
             found: dict[str, bytes] = {}
-            for at in range(0, len(names), _NOTES_AT_ONCE):
-                batch = {f"n{i}": name for i, name in enumerate(names[at : at + _NOTES_AT_ONCE])}
-                sql = _GET_NOTES.format(names=", ".join(f":{key}" for key in batch))
-                rows = db.run(sql, slot=slot, epoch=epoch, **batch)
+            for batch in batch_iterate(_NOTES_AT_ONCE, names):
+                values = {f"n{i}": name for i, name in enumerate(batch)}
+                sql = _GET_NOTES.format(names=", ".join(f":{key}" for key in values))
+                rows = db.run(sql, slot=slot, epoch=epoch, **values)
                 found.update((name, bytes(value)) for name, value in rows)
             return found
 
