@@ -9,6 +9,7 @@ from uuid import uuid4
 import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 
+from langchain_tokenwindow.stores.backend import Header
 from langchain_tokenwindow.stores.types import Page
 from tests.stores.helpers import turn, turns_in
 from tests.stores.samples import EVERYTHING
@@ -156,7 +157,7 @@ def test_only_idle_conversations_expire(store, monkeypatch):
 
 def test_a_conversation_resumed_during_a_sweep_stays(own_store, monkeypatch):
     own_store.append("ana", turn(1))
-    monkeypatch.setattr(own_store._backend, "find", lambda before, owner: ["ana"])
+    monkeypatch.setattr(own_store._backend, "find", lambda before, owner: [Header("ana")])
     assert own_store.expire(3600) == 0
     assert own_store.read("ana").length == 2
 

@@ -159,8 +159,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def find(self, before: float, owner: str | None) -> Iterable[str]:
-        """The slots of the conversations last written before a time, of one owner or of any."""
+    def find(self, before: float, owner: str | None) -> list[Header]:
+        """The conversations last written before a time, of one owner or of any."""
 
     @abstractmethod
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
@@ -175,10 +175,6 @@ class Backend(ABC):
         """Whether `mark` was given this name in the last `MARK_SECONDS`."""
 
     @abstractmethod
-    def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
-        """List the conversations that have messages, of one owner or of any, newest first."""
-
-    @abstractmethod
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         """Fetch the notes with these labels."""
 
@@ -191,6 +187,13 @@ class Backend(ABC):
     @abstractmethod
     def delete_notes(self, slot: str, epoch: str, names: list[str]) -> None:
         """Delete the notes with these labels."""
+
+    def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
+        """List the conversations that have messages, of one owner or of any, newest first.
+
+        A database that keeps them in order should override this, to read only the one page.
+        """
+        return newest_first(self.find(FAR, owner), limit, offset)
 
     def pick(self, slot: str, epoch: str, positions: list[int]) -> dict[int, Row]:
         """The messages at scattered positions, where one call for all saves round trips."""
@@ -236,6 +239,7 @@ def matches(header: Header, before: float, owner: str | None) -> bool:
 
 
 def newest_first(conversations: Iterable[Header], limit: int, offset: int) -> list[Header]:
-    """One page of a listing."""
-    order = nsmallest(offset + limit, conversations, lambda each: (-each.updated, each.session_id))
+    """One page of a listing, which leaves out the conversations that have no messages."""
+    listed = (each for each in conversations if each.length)
+    order = nsmallest(offset + limit, listed, lambda each: (-each.updated, each.session_id))
     return order[offset:]

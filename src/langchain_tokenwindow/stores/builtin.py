@@ -19,6 +19,7 @@ from langchain_tokenwindow.stores.backend import (
     FAR,
     Backend,
     Expected,
+    Header,
     Row,
     Write,
     label,
@@ -81,8 +82,8 @@ class BuiltInStore(Store):
 
     def clear(self, session_id: SessionId) -> None:
         name = session_key(session_id)
-        if self._backend.read(slot := label(name)).header.epoch:
-            self._remove([slot], FAR, None)
+        if (found := self._backend.read(label(name)).header).epoch:
+            self._remove([found], FAR, None)
         self._forget(name, None)  # Another worker may have cleared it first.
         self._backend.scrub()
 
@@ -258,8 +259,8 @@ class BuiltInStore(Store):
         ]
 
     def session_ids(self, owner: SessionId) -> set[str]:
-        slots = self._backend.find(FAR, session_key(owner, name="owner"))
-        return {self._backend.read(slot).header.session_id for slot in slots} - {""}
+        found = self._backend.find(FAR, session_key(owner, name="owner"))
+        return {header.session_id for header in found} - {""}
 
     def erase(self, owner: SessionId) -> int:
         name, count = session_key(owner, name="owner"), 0
@@ -313,7 +314,7 @@ class BuiltInStore(Store):
         self._forget(write.session_id, found.owner)
         self._backend.scrub()
 
-    def _remove(self, slots: Iterable[str], before: float, owner: str | None) -> int:
+    def _remove(self, found: list[Header], before: float, owner: str | None) -> int:
         """Remove conversations in batches, so that no turn waits for all.
 
         Returns:
@@ -321,7 +322,7 @@ class BuiltInStore(Store):
         """
         count = 0
         # One order, so that two sweeps cannot deadlock.
-        for batch in batch_iterate(_REMOVED_AT_ONCE, sorted(slots)):
+        for batch in batch_iterate(_REMOVED_AT_ONCE, sorted(header.slot for header in found)):
             # First, so that there is no moment at which a late title could bring one back.
             marks = {_mark(slot, who) for slot in batch for who in (None, owner)}
             self._backend.mark(sorted(marks))

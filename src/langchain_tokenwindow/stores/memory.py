@@ -17,7 +17,6 @@ from langchain_tokenwindow.stores.backend import (
     Write,
     label,
     matches,
-    newest_first,
 )
 from langchain_tokenwindow.stores.builtin import BuiltInStore
 from langchain_tokenwindow.stores.codec import decode
@@ -141,9 +140,12 @@ class _MemoryBackend(Backend):
             self._add(write.slot, kept)
             return True
 
-    def find(self, before: float, owner: str | None) -> list[str]:
+    def find(self, before: float, owner: str | None) -> list[Header]:
         with self.lock:
-            return [slot for slot, kept in self._of(owner).items() if kept.header.updated < before]
+            owned = self._conversations if owner is None else self._by_owner.get(owner, {})
+            # From the last created, so that in a listing few displace those found to be the newest.
+            headers = [kept.header for kept in reversed(owned.values())]
+        return [header for header in headers if header.updated < before]
 
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
         removed = []
@@ -162,12 +164,6 @@ class _MemoryBackend(Backend):
     def is_marked(self, name: str) -> bool:
         with self.lock:
             return name in self._marks
-
-    def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
-        with self.lock:
-            # From the last created, so that few displace those already found to be the newest.
-            listed = [kept.header for kept in reversed(self._of(owner).values()) if kept.rows]
-        return newest_first(listed, limit, offset)
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         with self.lock:
@@ -193,10 +189,6 @@ class _MemoryBackend(Backend):
     def _matching(self, slot: str, expected: Expected) -> _Conversation | None:
         kept = self._conversations.get(slot)
         return kept if kept and _is_as(expected, kept) else None
-
-    def _of(self, owner: str | None) -> dict[str, _Conversation]:
-        """A copy, since the garbage collector may write while the caller goes through it."""
-        return (self._conversations if owner is None else self._by_owner.get(owner, {})).copy()
 
     def _add(self, slot: str, kept: _Conversation) -> None:
         self._conversations[slot] = self._by_owner.setdefault(kept.header.owner, {})[slot] = kept

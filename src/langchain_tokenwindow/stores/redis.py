@@ -139,9 +139,9 @@ class RedisBackend(Backend, ForkAware):
         args = (*_arguments(write), *expected[:3], length)
         return bool(self._script(scripts.COPY, [slot, write.slot], *args, write=True))
 
-    def find(self, before: float, owner: str | None) -> list[str]:
-        headers = self._headers(self._slots(owner))
-        return [header.slot for header in headers if matches(header, before, owner)]
+    def find(self, before: float, owner: str | None) -> list[Header]:
+        slots = self._all_slots() if owner is None else self._indexed(owner, 0)
+        return self._matching(slots, before, owner)
 
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
         args = (before, to_bytes(owner or ""))
@@ -162,14 +162,11 @@ class RedisBackend(Backend, ForkAware):
             return bool(client.exists(_MARK + name))
 
     def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
-        if owner is not None and self._index_prefix:
-            # The score is minus the time, or 0 for an empty conversation.
-            slots, offset = self._indexed(owner, "(0", "LIMIT", offset, limit), 0
-        else:
-            slots = self._slots(owner)
-        # A conversation may have changed hands since the index was read.
-        headers = [h for h in self._headers(slots) if h.length and matches(h, FAR, owner)]
-        return newest_first(headers, limit, offset)
+        if owner is None or not self._index_prefix:
+            return super().headers(owner, limit, offset)
+        # The score is minus the time, or 0 for an empty conversation.
+        slots = self._indexed(owner, "(0", "LIMIT", offset, limit)
+        return newest_first(self._matching(slots, FAR, owner), limit, 0)
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         notes = self._script(scripts.GET, [slot], epoch, *(f"note:{name}" for name in names))
@@ -184,9 +181,7 @@ class RedisBackend(Backend, ForkAware):
     def delete_notes(self, slot: str, epoch: str, names: list[str]) -> None:
         self._script(scripts.DELETE_NOTES, [slot], epoch, *names)
 
-    def _slots(self, owner: str | None) -> list[str]:
-        if owner is not None:
-            return self._indexed(owner, 0)
+    def _all_slots(self) -> list[str]:
         with self._connected() as client:
             text = client.get_encoder().decode
             keys = client.scan_iter("tokenwindow:*conversation:*", count=1000)
@@ -198,11 +193,12 @@ class RedisBackend(Backend, ForkAware):
         with self._connected() as client:
             return [slot.decode() for slot in client.execute_command(*command, **_RAW)]
 
-    def _headers(self, slots: list[str]) -> list[Header]:
+    def _matching(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
         batches = batch_iterate(self._headers_at_once, slots)
         replies = self._pipelined([self._command(scripts.HEADERS, batch) for batch in batches])
-        # One with no epoch was cleared since its slot was found.
-        return [_header(fields) for reply in replies for fields in _parse(reply) if fields[1]]
+        headers = (_header(fields) for reply in replies for fields in _parse(reply))
+        # A conversation may have been cleared, or have changed hands, since its slot was found.
+        return [header for header in headers if header.epoch and matches(header, before, owner)]
 
     def _pipelined(self, commands: list[tuple[Any, ...]], *, write: bool = False) -> Any:
         """The replies to several commands, in one round trip."""

@@ -104,11 +104,11 @@ _COPY_CONTENTS = (
         WHERE epoch = :epoch AND covers <= :length""",
 )
 
-_FIND = "SELECT slot FROM tokenwindow_conversations WHERE updated_at < :before {owned}"
+_HEADERS = f"SELECT {_HEADER}, {_IS_PRIVATE} FROM tokenwindow_conversations AS this"
+_FIND = f"{_HEADERS} WHERE updated_at < :before {{owned}}"
 _REMOVE = f"DELETE {_THIS} AND updated_at < :before {{owned}} RETURNING {_HEADER}"
 _LIST = f"""
-    SELECT {_HEADER}, {_IS_PRIVATE} FROM tokenwindow_conversations AS this
-    WHERE message_count > 0 {{owned}}
+    {_HEADERS} WHERE message_count > 0 {{owned}}
     ORDER BY updated_at DESC, session_id LIMIT :limit OFFSET :offset"""
 
 _PUT_NOTE = """
@@ -164,17 +164,14 @@ class SQLBackend(Backend):
 
         return self._run(work, write=True)
 
-    def find(self, before: float, owner: str | None) -> list[str]:
-        found = self._run(lambda db: _for_owner(db, _FIND, owner, before=before))
-        return [slot for (slot,) in found]
+    def find(self, before: float, owner: str | None) -> list[Header]:
+        return self._run(lambda db: _headers(db, _FIND, owner, before=before))
 
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:
         def work(db: Connection) -> list[Header]:
-            removed = [
-                _header(row)
-                for slot in slots
-                for row in _for_owner(db, _REMOVE, owner, slot=slot, before=before)
-            ]
+            removed = []
+            for slot in slots:
+                removed += _headers(db, _REMOVE, owner, slot=slot, before=before)
             if epochs := [{"epoch": header.epoch} for header in removed]:
                 db.executemany("DELETE FROM tokenwindow_messages WHERE epoch = :epoch", epochs)
                 db.executemany("DELETE FROM tokenwindow_notes WHERE epoch = :epoch", epochs)
@@ -197,8 +194,7 @@ class SQLBackend(Backend):
         return bool(self._run(lambda db: db.run(_IS_MARKED, epoch=_MARKS, name=name, now=now)))
 
     def headers(self, owner: str | None, limit: int, offset: int) -> list[Header]:
-        found = self._run(lambda db: _for_owner(db, _LIST, owner, limit=limit, offset=offset))
-        return list(map(_header, found))
+        return self._run(lambda db: _headers(db, _LIST, owner, limit=limit, offset=offset))
 
     def get_notes(self, slot: str, epoch: str, names: list[str]) -> list[bytes | None]:
         def work(db: Connection) -> dict[str, bytes]:
@@ -277,11 +273,11 @@ def _lock(db: Connection, slot: str, expected: Expected) -> Header | None:
     return header if expected.allows(header, token) else None
 
 
-def _for_owner(db: Connection, sql: str, owner: str | None, **values: Any) -> list[Any]:
-    """Run a statement on one owner's conversations, or on everyone's."""
-    if owner is None:
-        return db.run(sql.format(owned=""), **values)
-    return db.run(sql.format(owned="AND owner_label = :owner"), owner=label(owner), **values)
+def _headers(db: Connection, sql: str, owner: str | None, **values: Any) -> list[Header]:
+    """Run a statement that gives headers, on one owner's conversations or on everyone's."""
+    owned = "" if owner is None else "AND owner_label = :owner"
+    rows = db.run(sql.format(owned=owned), owner=owner and label(owner), **values)
+    return list(map(_header, rows))
 
 
 def _values(write: Write) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from langchain_tokenwindow.transcript.receipt import as_sent
 def export(backend: Backend, owner: str | None) -> list[dict[str, Any]]:
     """A record for each conversation of one owner, or of any. Messages keep their stored form."""
     records = []
-    for slot in sorted(backend.find(FAR, owner)):
+    for slot in sorted(found.slot for found in backend.find(FAR, owner)):
         header, _, rows = backend.read(slot, 0, FAR)
         # It may have changed hands since it was found.
         if (rows or header.title or header.private) and matches(header, FAR, owner):
