@@ -282,7 +282,7 @@ class BuiltInStore(Store):
         return count
 
     def export(self, owner: SessionId | EllipsisType) -> list[dict[str, Any]]:
-        return export(self._backend, _owner(owner))
+        return list(export(self._backend, _owner(owner)))
 
     def restore(self, records: Iterable[Mapping[str, Any]]) -> int:
         return restore(self._backend, records)

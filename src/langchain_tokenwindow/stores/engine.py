@@ -42,7 +42,8 @@ class EngineConnection:
         return list(map(tuple, result.all())) if result.returns_rows else []
 
     def executemany(self, sql: str, rows: list[dict[str, Any]]) -> None:
-        self._connection.execute(_statement(sql, self.prefix), rows)
+        if rows:  # SQLAlchemy takes an empty list for one run without values.
+            self._connection.execute(_statement(sql, self.prefix), rows)
 
     def has_table(self, name: str) -> bool:
         return sqlalchemy.inspect(self._connection).has_table(name, self._schema)

@@ -172,9 +172,9 @@ class SQLBackend(Backend):
             removed = []
             for slot in slots:
                 removed += _headers(db, _REMOVE, owner, slot=slot, before=before)
-            if epochs := [{"epoch": header.epoch} for header in removed]:
-                db.executemany("DELETE FROM tokenwindow_messages WHERE epoch = :epoch", epochs)
-                db.executemany("DELETE FROM tokenwindow_notes WHERE epoch = :epoch", epochs)
+            epochs = [{"epoch": header.epoch} for header in removed]
+            db.executemany("DELETE FROM tokenwindow_messages WHERE epoch = :epoch", epochs)
+            db.executemany("DELETE FROM tokenwindow_notes WHERE epoch = :epoch", epochs)
             return removed
 
         return self._run(work, write=True)
@@ -240,11 +240,8 @@ class SQLBackend(Backend):
             for sql in _CUT + (_MOVE_UP if removed.stop < length else ()):
                 db.run(sql, epoch=epoch, start=removed.start, stop=removed.stop, token=write.token)
             length -= len(removed)
-        if write.rows:
-            numbered = enumerate(write.rows, length)
-            db.executemany(
-                _ADD, [{"epoch": epoch, "seq": n, **row._asdict()} for n, row in numbered]
-            )
+        numbered = enumerate(write.rows, length)
+        db.executemany(_ADD, [{"epoch": epoch, "seq": n, **row._asdict()} for n, row in numbered])
         if "private" in settings:
             sql = _PUT_NOTE if settings["private"] else _DELETE_NOTE
             db.run(sql, epoch=epoch, name=_PRIVATE, rank=0, value=b"", covers=0)

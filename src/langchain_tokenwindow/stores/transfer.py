@@ -1,7 +1,7 @@
 """Conversations as JSON values and back, for `Store.export` and `Store.restore`."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -21,14 +21,13 @@ from langchain_tokenwindow.stores.withheld import ANY_WITHHELD, note_name
 from langchain_tokenwindow.transcript.receipt import as_sent
 
 
-def export(backend: Backend, owner: str | None) -> list[dict[str, Any]]:
+def export(backend: Backend, owner: str | None) -> Iterator[dict[str, Any]]:
     """A record for each conversation of one owner, or of any. Messages keep their stored form."""
-    records = []
     for slot in sorted(found.slot for found in backend.find(FAR, owner)):
         header, _, rows = backend.read(slot, 0, FAR)
         # It may have changed hands since it was found.
         if (rows or header.title or header.private) and matches(header, FAR, owner):
-            record = {
+            yield {
                 "session_id": header.session_id,
                 "owner": header.owner,
                 "title": header.title or None,
@@ -38,8 +37,6 @@ def export(backend: Backend, owner: str | None) -> list[dict[str, Any]]:
                 "times": [row.time and row.time.isoformat() for row in rows],
                 "forgotten": _forgotten(backend, header, rows),
             }
-            records.append(record)
-    return records
 
 
 def _forgotten(backend: Backend, header: Header, rows: Sequence[Row]) -> list[int]:
