@@ -38,6 +38,7 @@ _PRIVATE, _MARKS = "!private", "removed"
 _IS_PRIVATE = (
     f"EXISTS (SELECT 1 FROM tokenwindow_notes WHERE epoch = this.epoch AND name = '{_PRIVATE}')"
 )
+_HEADERS = f"{_HEADER}, {_IS_PRIVATE} FROM tokenwindow_conversations AS this"
 _TOKEN_BEFORE = """
     SELECT coalesce(token, epoch) FROM tokenwindow_messages
     WHERE epoch = {epoch} AND seq = {position} - 1"""
@@ -48,8 +49,7 @@ _START = """CASE WHEN :start < 0 THEN message_count + :start
     WHEN :start > message_count THEN message_count ELSE :start END"""
 _READ = f"""
     SELECT -1, ({_TOKEN_BEFORE.format(epoch="this.epoch", position=_START)}),
-        {_HEADER}, {_IS_PRIVATE}
-    FROM tokenwindow_conversations AS this WHERE slot = :slot
+        {_HEADERS} WHERE slot = :slot
     UNION ALL
     SELECT seq, coalesce(token, epoch), body, NULL, created, NULL, NULL, NULL, NULL, NULL
     FROM tokenwindow_messages
@@ -57,9 +57,7 @@ _READ = f"""
       AND seq >= (SELECT {_START} {_THIS})
       AND seq < (SELECT :stop + CASE WHEN :stop < 0 THEN message_count ELSE 0 END {_THIS})"""
 # Two of a turn's three reads need no message, and PostgreSQL plans `_READ` anew for each.
-_READ_HEADER = f"""
-    SELECT -1, '', {_HEADER}, {_IS_PRIVATE}
-    FROM tokenwindow_conversations AS this WHERE slot = :slot"""
+_READ_HEADER = f"SELECT -1, '', {_HEADERS} WHERE slot = :slot"
 _PICK = """
     SELECT seq, coalesce(token, epoch), created, body FROM tokenwindow_messages
     WHERE epoch = :epoch AND seq IN ({positions})"""
@@ -104,11 +102,10 @@ _COPY_CONTENTS = (
         WHERE epoch = :epoch AND covers <= :length""",
 )
 
-_HEADERS = f"SELECT {_HEADER}, {_IS_PRIVATE} FROM tokenwindow_conversations AS this"
-_FIND = f"{_HEADERS} WHERE updated_at < :before {{owned}}"
+_FIND = f"SELECT {_HEADERS} WHERE updated_at < :before {{owned}}"
 _REMOVE = f"DELETE {_THIS} AND updated_at < :before {{owned}} RETURNING {_HEADER}"
 _LIST = f"""
-    {_HEADERS} WHERE message_count > 0 {{owned}}
+    SELECT {_HEADERS} WHERE message_count > 0 {{owned}}
     ORDER BY updated_at DESC, session_id LIMIT :limit OFFSET :offset"""
 
 _PUT_NOTE = """
