@@ -142,9 +142,9 @@ class _MemoryBackend(Backend):
 
     def find(self, before: float, owner: str | None) -> list[Header]:
         with self.lock:
-            owned = self._conversations if owner is None else self._by_owner.get(owner, {})
+            candidates = self._conversations if owner is None else self._by_owner.get(owner, {})
             # From the last created, so that in a listing few displace those found to be the newest.
-            headers = [kept.header for kept in reversed(owned.values())]
+            headers = [kept.header for kept in reversed(candidates.values())]
         return [header for header in headers if header.updated < before]
 
     def remove(self, slots: list[str], before: float, owner: str | None) -> list[Header]:

@@ -18,8 +18,8 @@ local function header(key)
         'session_id', 'epoch', 'length', 'updated', 'owner', 'title', 'last_token', 'private')
 end
 local key = hash_of(1)
-local before = header(key)
-local epoch, length, updated = before[2], tonumber(before[3]) or 0, tonumber(before[4])
+local state = header(key)
+local epoch, length, updated = state[2], tonumber(state[3]) or 0, tonumber(state[4])
 local function token_before(position)
     local value = position > 0 and redis.call('HGET', key, position - 1)
     return value and (string.match(value, '^%x+') or epoch) or ''
@@ -115,7 +115,7 @@ local function position(given)
     return math.min(given, length)
 end
 local start = position(tonumber(ARGV[2]))
-local reply = {{cjson.encode(before), token_before(start)}}
+local reply = {{cjson.encode(state), token_before(start)}}
 for seq = start, position(tonumber(ARGV[3])) - 1 do
     reply[#reply + 1] = redis.call('HGET', key, seq) or nil
 end
@@ -197,10 +197,10 @@ IMPORT = f"{_COPYING}return import(1, ARGV, 6)"
 
 REMOVE = f"""{_WRITING}
 if not epoch or updated >= tonumber(ARGV[2]) then return false end
-if ARGV[3] ~= '' and before[5] ~= ARGV[3] then return false end
+if ARGV[3] ~= '' and state[5] ~= ARGV[3] then return false end
 index_owner(key, 'ZREM')
 redis.call('UNLINK', KEYS[1], KEYS[2])
-return cjson.encode(before)"""
+return cjson.encode(state)"""
 """Takes a time and an owner, or nothing for any owner."""
 
 # As one JSON text, which a client parses far faster than as many replies.
