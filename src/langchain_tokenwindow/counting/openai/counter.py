@@ -1,17 +1,23 @@
 """The request counter for OpenAI's models."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
 from langchain_tokenwindow import _compat
-from langchain_tokenwindow.counting.content import Item, generic_item, reasoning_tokens
+from langchain_tokenwindow.counting.content import (
+    Item,
+    generic_item,
+    reasoning_tokens,
+    reply_calls,
+    split_content,
+)
 from langchain_tokenwindow.counting.images import vision_for
 from langchain_tokenwindow.counting.openai.items import ItemCounter
 from langchain_tokenwindow.counting.openai.overhead import Overhead
 from langchain_tokenwindow.counting.openai.reasoning import count_reasoning, keeps_earlier
-from langchain_tokenwindow.counting.openai.replies import count_reply
 from langchain_tokenwindow.counting.openai.rules import GENERATIONS
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.scaling import Scaling, scaled
@@ -21,6 +27,8 @@ from langchain_tokenwindow.models import catalogue
 from langchain_tokenwindow.models.spec import ModelSpec
 
 _GATEWAY_REASONING = ("reasoning_content", "reasoning_details")
+_SPACED = re.compile(r'\{"[^"]*": ')
+"""Models write compact JSON. Spaces show that the server took a call out of the wrapper."""
 
 
 class OpenAICounter(RequestCounter):
@@ -44,8 +52,9 @@ class OpenAICounter(RequestCounter):
             rules, tokenizer, vision_for(spec), responses, assistant, image, stores
         )
         self._keeps_reasoning = keeps_earlier(body, generation.keeps_reasoning)
-        # Azure bills the token that ends a reply. No model before gpt-4o was seen to pay it.
-        self._bills_end = spec.azure and generation.encoding == "o200k_base"
+        # Azure bills the token that ends a reply, which the rules for Responses already include.
+        # No model before gpt-4o was seen to pay it.
+        self._bills_end = spec.azure and generation.encoding == "o200k_base" and not responses
         super().__init__(
             spec,
             body,
@@ -57,9 +66,34 @@ class OpenAICounter(RequestCounter):
         )
 
     def reply(self, message: BaseMessage) -> int:
-        return count_reply(
-            message, self._items, self._offered, azure=self._bills_end, reasoned=self.reasons
-        )
+        items, offered, count = self._items, self._offered, self.text
+        rules = items.rules
+        text, blocks = split_content(message.content)
+        text += message.additional_kwargs.get("refusal") or ""
+        calls = reply_calls(message)
+        tokens = count(text) + sum(count(str(block.get("thinking", ""))) for block in blocks)
+        metadata = message.response_metadata
+        if metadata.get("finish_reason") == "length" or metadata.get("status") == "incomplete":
+            return tokens + sum(count(call.arguments) for call in calls)
+
+        # A Responses reply shows by itself whether the model thought first.
+        shows = "reasoning" in message.additional_kwargs or any(map(_is_reasoning, blocks))
+        reasoned = shows if items.responses else self.reasons
+        tokens += rules.reply_reasoning if reasoned else 0
+        tokens += self._bills_end
+        if not calls:
+            labelled = offered.label if rules.dialect == "harmony" or offered.has_tools else 0
+            offering = rules.reply_offered if offered.has_tools else 0
+            return tokens + rules.reply_text + labelled + offering
+        if text:
+            tokens += rules.message + rules.assistant
+        first = calls[0]
+        if len(calls) == 1 and offered.forced and rules.named_choice is not None:
+            return tokens + count(first.arguments) + rules.reply_text
+        unwraps = not items.responses and rules.dialect in ("namespace", "harmony")
+        if len(calls) > 1 or (unwraps and _SPACED.match(first.arguments)):
+            return tokens + items.batch(calls) + rules.reply_batch
+        return tokens + items.recipient(first.name) + count(first.arguments) + rules.reply_call
 
     def _overhead(self, system: str | None) -> Size:
         return self._offered.size(system)
