@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from langchain_tokenwindow.counting import scaling
 from langchain_tokenwindow.counting.chat_templates import Template
 from langchain_tokenwindow.counting.content import Item, WireCall, calls_in, split_content
-from langchain_tokenwindow.counting.offer import Offer
 from langchain_tokenwindow.counting.own_tokenizer import OwnTokenizer
 from langchain_tokenwindow.counting.reasoning import Reasoning
 from langchain_tokenwindow.counting.schemas import Schema, spaced
@@ -81,13 +80,25 @@ class ClaudeCounter(TemplateCounter):
         return replace(
             template,
             priming=template.priming + (_THINKING_PROMPT if _has_thinking_budget(body) else 0),
-            tools=_tool_prompt(claude, spec.name or "", body),
             keeps_reasoning=spec.keeps_earlier_thinking or claude is _NEWEST,
         )
 
-    def _known_tokenizer(self, spec: ModelSpec) -> Tokenizer:
+    def _known_tokenizer(self) -> Tokenizer:
         version = "3.0" if self._template.text is scaling.CLAUDE_3 else "4.8"
-        return _ctok(version) or super()._known_tokenizer(spec)
+        return _ctok(version) or super()._known_tokenizer()
+
+    def _tool_prompt(self) -> int:
+        name, choice = self.spec.name or "", self._offer.choice
+        claude = names.claude(name) or _NEWEST
+        rows = (k for k in _TOOL_PROMPTS if k[0] <= claude.version and k[1] in ("", claude.tier))
+        prompt = _JUNE_2024_SONNET if "20240620" in name else _TOOL_PROMPTS[max(rows)]
+        options = choice if isinstance(choice, Mapping) else {"type": choice or "auto"}
+        # Bedrock's kind of choice is its only key.
+        forced = (options.get("type") or next(iter(options), "auto")) not in ("auto", "none")
+        serial = options.get("disable_parallel_tool_use") or self._offer.serial
+        named = forced and options.get("type") not in ("any", "required") and "any" not in options
+        tokens = (prompt.serial if serial and prompt.serial else prompt[:2])[forced]
+        return tokens + (_TOOL_NAME if named else 0)
 
     def _definition(self, function: Schema) -> int:
         return self.text(json.dumps(dict(sorted(declaration(function).items())), default=str))
@@ -124,19 +135,6 @@ def _has_thinking_budget(body: Mapping[str, Any]) -> bool:
     holders = (body, body.get("additional_model_request_fields") or {})
     settings = (h.get(key) for h in holders for key in ("thinking", "reasoning_config"))
     return any(isinstance(s, Mapping) and s.get("type") == "enabled" for s in settings)
-
-
-def _tool_prompt(claude: names.Claude, name: str, body: Mapping[str, Any]) -> int:
-    rows = (k for k in _TOOL_PROMPTS if k[0] <= claude.version and k[1] in ("", claude.tier))
-    prompt = _JUNE_2024_SONNET if "20240620" in name else _TOOL_PROMPTS[max(rows)]
-    choice = Offer.of(body).choice
-    options = choice if isinstance(choice, Mapping) else {"type": choice or "auto"}
-    # Bedrock's kind of choice is its only key.
-    forced = (options.get("type") or next(iter(options), "auto")) not in ("auto", "none")
-    serial = options.get("disable_parallel_tool_use") or body.get("parallel_tool_calls") is False
-    named = forced and options.get("type") not in ("any", "required") and "any" not in options
-    tokens = (prompt.serial if serial and prompt.serial else prompt[:2])[forced]
-    return tokens + (_TOOL_NAME if named else 0)
 
 
 @cache

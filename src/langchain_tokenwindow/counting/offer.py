@@ -25,6 +25,8 @@ class Offer(NamedTuple):
     """Tools that the provider defines, and OpenAI's custom tools."""
     choice: Any
     """`tool_choice` as given."""
+    serial: bool
+    """Whether `parallel_tool_calls` is turned off."""
     schema: Schema | None
     """The response format: a `schema`, and perhaps a `name` and a `description`."""
     hides_context: bool
@@ -40,6 +42,7 @@ class Offer(NamedTuple):
             functions=[_function(tool) for tool in tools if _is_function(tool)],
             other_tools=[_loaded_part(tool) for tool in tools if not _is_function(tool)],
             choice=body.get("tool_choice") or body.get("function_call"),
+            serial=body.get("parallel_tool_calls") is False,
             schema=_response_schema(body),
             hides_context=any(map(_is_deferred, given))
             or any(body.get(key) not in (None, ()) for key in _HIDDEN_CONTEXT),

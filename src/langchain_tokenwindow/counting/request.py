@@ -39,42 +39,34 @@ class RequestCounter(ABC):
     """Counts billed tokens, which add up: `overhead_size(messages[0]) + size(messages)`.
 
     Get one from `TokenCounter.for_call`. Each family of models has a subclass, which supplies the
-    abstract methods; this class supplies the caching and the quick path for plain text.
+    attributes below and the abstract methods. This class supplies the caching and the quick path
+    for plain text.
 
     Args:
         spec: The model.
         body: The request without its messages, from `request_body`.
         tokenizer: Gives the billed tokens of a text, with any scale applied.
-        user: What a user or system message of plain text costs beyond the text.
-        assistant: The same for the assistant.
-        exact: Whether the rules are known for the model and these settings.
-        rules: Whatever else the count of a message depends on. It goes into `key`.
     """
 
+    exact: bool
+    """Whether the model and the settings can be counted exactly. A `Size` may still not be."""
+    key: Hashable
+    """Two counters with equal keys give equal counts for every message."""
+    _user: int
+    """What a user or system message of plain text costs beyond the text."""
+    _assistant: int
+    """The same for the assistant."""
     default_effort: str | None = None
     """How hard the model reasons unless told otherwise; `None` if that is not known."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        body: Mapping[str, Any],
-        tokenizer: Tokenizer,
-        *,
-        user: int,
-        assistant: int,
-        exact: bool,
-        rules: Hashable,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, body: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self.spec = spec
         self.body = body
         self.tokenizer = tokenizer
         self.text = tokenizer.count
         """Gives the tokens of a bare text."""
-        self._user, self._assistant = user, assistant
-        self.exact: bool = exact and tokenizer.exact
-        """Whether the model and the settings can be counted exactly. A `Size` may still not be."""
-        self.key: Hashable = tokenizer, hash((type(self), spec, user, assistant, rules))
-        """Two counters with equal keys give equal counts for every message."""
+        self._offer = offer = Offer.of(body)
+        self._instructions = split_content(body.get("instructions") or body.get("system"))[0]
         self.max_output: int | None = max_output(body)
         """The limit on the reply that is set on the model or the call."""
         self.has_tools: bool = bool(body.get("tools") or body.get("functions"))
@@ -82,7 +74,8 @@ class RequestCounter(ABC):
         """Whether the provider holds the history, so that the request does not show it."""
         self.cache_ttl: str = first_text(as_mapping(body.get("prompt_cache_options")), "ttl") or ""
         """How long OpenAI is asked to keep what it caches, if the call says."""
-        self.settings_digest: str = _digest(body)
+        prompt = compact([offer.functions, offer.other_tools, offer.schema, self._instructions])
+        self.settings_digest: str = hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]
         """A hash of the tools, the schema and the instructions, the same in every process."""
         self._last_overhead: tuple[int, Size] | None = None
         """A hash of the last system prompt that was seen, and the overhead that goes with it."""
@@ -183,14 +176,6 @@ class RequestCounter(ABC):
         return size
 
     def _overhead_after(self, system: Any) -> Size:
-        if given := self.body.get("instructions") or self.body.get("system"):
-            instructions = split_content(given)[0]
-            return self._overhead(instructions) + self._user + self.text(instructions)
+        if self._instructions:
+            return self._overhead(self._instructions) + self._user + self.text(self._instructions)
         return self._overhead(None if system is None else split_content(system)[0])
-
-
-def _digest(body: Mapping[str, Any]) -> str:
-    offer = Offer.of(body)
-    instructions = split_content(body.get("instructions") or body.get("system"))[0]
-    prompt = compact([offer.functions, offer.other_tools, offer.schema, instructions])
-    return hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16]

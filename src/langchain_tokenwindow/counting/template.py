@@ -19,7 +19,6 @@ from langchain_tokenwindow.counting.content import (
 )
 from langchain_tokenwindow.counting.images import vision_for
 from langchain_tokenwindow.counting.media import block_size
-from langchain_tokenwindow.counting.offer import Offer
 from langchain_tokenwindow.counting.reasoning import Reasoning, reasoning_in
 from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.scaling import Scaling, scaled
@@ -53,25 +52,19 @@ class TemplateCounter(RequestCounter):
     ) -> None:
         self._template = template = replace(self._known_template(spec, body), **measured or {})
         self._vision = vision_for(spec, body.get("media_resolution"))
-        tokenizer = tokenizer or self._known_tokenizer(spec)
-        self.text = tokenizer.count
-        offer = Offer.of(body)
+        super().__init__(spec, body, tokenizer or self._known_tokenizer())
+        offer = self._offer
         self._fixed = offer.unseen(self.text) + template.priming
         if offer.functions:
             tools = sum(max(1, template.tool + self._definition(f)) for f in offer.functions)
-            self._fixed += estimate(template.tools + tools)
+            self._fixed += estimate(self._tool_prompt() + tools)
         if offer.schema and template.schema is not None:
             schema = offer.schema.get("schema", offer.schema)
             self._fixed += estimate(template.schema + self._schema(schema))
-        super().__init__(
-            spec,
-            body,
-            tokenizer,
-            user=template.message,
-            assistant=template.message + template.assistant,
-            exact=template.exact and self._fixed.exact,
-            rules=(template, self._vision),
-        )
+        self._user = template.message
+        self._assistant = template.message + template.assistant
+        self.exact = template.exact and self._fixed.exact and self.tokenizer.exact
+        self.key = self.tokenizer, hash((spec, template, self._vision))
 
     def reply(self, message: BaseMessage) -> int:
         text, blocks = split_content(message.content)
@@ -82,10 +75,14 @@ class TemplateCounter(RequestCounter):
         """The overheads for this model and these settings."""
         return Template(text=Scaling()) if spec.family == "openai" else template_for(spec.name)
 
-    def _known_tokenizer(self, spec: ModelSpec) -> Tokenizer:
+    def _known_tokenizer(self) -> Tokenizer:
         """What counts a text when the user gave no tokenizer."""
         template = self._template
         return scaled(Scaling(*(weight * template.scale for weight in template.text)))
+
+    def _tool_prompt(self) -> int:
+        """The instructions on how to call tools."""
+        return self._template.tools
 
     def _definition(self, function: Schema) -> int:
         """One tool's definition."""

@@ -44,26 +44,21 @@ class OpenAICounter(RequestCounter):
         rules = generation.responses if responses else generation.chat
         scale = generation.scale
         tokenizer = tokenizer or (scaled(Scaling(scale)) if scale else named(generation.encoding))
-        self._offered = offered = Overhead(body, rules, tokenizer, responses)
-        assistant = rules.message + rules.assistant + (0 if responses else offered.label)
+        super().__init__(spec, body, tokenizer)
+        self._offered = offered = Overhead(self._offer, rules, tokenizer, responses)
+        self._user = rules.message
+        self._assistant = rules.message + rules.assistant + (0 if responses else offered.label)
         image = rules.image_with_tools if offered.has_tools else 0
         stores = body.get("store") is not False
         self._items = ItemCounter(
-            rules, tokenizer, vision_for(spec), responses, assistant, image, stores
+            rules, tokenizer, vision_for(spec), responses, self._assistant, image, stores
         )
         self._keeps_reasoning = keeps_earlier(body, generation.keeps_reasoning)
         # Azure bills the token that ends a reply, which the rules for Responses already include.
         # No model before gpt-4o was seen to pay it.
         self._bills_end = spec.azure and generation.encoding == "o200k_base" and not responses
-        super().__init__(
-            spec,
-            body,
-            tokenizer,
-            user=rules.message,
-            assistant=assistant,
-            exact=spec.exact and offered.exact,
-            rules=(image, stores, self._keeps_reasoning),
-        )
+        self.exact = spec.exact and offered.exact and tokenizer.exact
+        self.key = tokenizer, hash((spec, self._items, self._keeps_reasoning))
 
     def reply(self, message: BaseMessage) -> int:
         items, offered, count = self._items, self._offered, self.text

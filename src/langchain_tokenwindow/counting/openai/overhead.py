@@ -12,14 +12,11 @@ from langchain_tokenwindow.counting.tokenizer import Tokenizer
 
 
 class Overhead:
-    """Reply priming, tools, tool choice and response format, read from a request body."""
+    """Reply priming, tools, tool choice and response format."""
 
-    def __init__(
-        self, body: Mapping[str, Any], rules: Rules, tokenizer: Tokenizer, responses: bool
-    ) -> None:
+    def __init__(self, offer: Offer, rules: Rules, tokenizer: Tokenizer, responses: bool) -> None:
         self._rules = rules
         self._count = count = tokenizer.count
-        offer = Offer.of(body)
         functions, schema, choice = offer.functions, offer.schema, offer.choice
 
         self.has_tools = bool(functions or offer.other_tools)
@@ -33,7 +30,7 @@ class Overhead:
         if functions:
             blocks.append(tools_text(functions, rules.dialect))
             self._fixed += rules.tools
-            if body.get("parallel_tool_calls") is False:
+            if offer.serial:
                 self._fixed += rules.serial_tools
             if rules.named_choice is not None and self.forced:
                 self._fixed += count(f" to=functions.{self.forced}") + rules.named_choice
