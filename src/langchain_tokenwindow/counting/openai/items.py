@@ -53,9 +53,9 @@ class ItemCounter:
                 continue
             calls = [calls_in(item) for item in run]
             names.update((call.id, call.name) for made in calls for call in made)
-            batched = self._is_batch(calls[-1])
+            batched = len(calls[-1]) > 1 and self.rules.batch_result is not None
             if kind == "calls":
-                size += self._call_items([call for (call,) in calls])
+                size += self._calls([call for (call,) in calls])
             else:
                 size += total(map(self._message, run, calls))
         return size
@@ -80,17 +80,11 @@ class ItemCounter:
             listed = spaced(texts)
         return self.tokenizer.count(listed) + (self.rules.batch_result or 0)
 
-    def _is_batch(self, calls: Sequence[WireCall]) -> bool:
-        return len(calls) > 1 and self.rules.batch_result is not None
-
     def _message(self, item: Item, calls: Sequence[WireCall]) -> Size:
         """A message with its calls, or an item of a type that is not known."""
         if "role" not in item:
             return self._media([item])
-        if self._is_batch(calls):
-            tokens = self.batch(calls) + (self.rules.batch_call or 0)
-        else:
-            tokens = sum(map(self._call, calls))
+        tokens = self._calls(calls)
         text, blocks = split_content(item.get("content"))
         if calls and not text and not blocks:
             return Size(tokens)
@@ -104,14 +98,12 @@ class ItemCounter:
             blocks.append({"type": "audio"})
         return self._media(blocks) + tokens + count(text)
 
-    def _call_items(self, calls: Sequence[WireCall]) -> int:
-        """Calls that follow one another on the Responses API, where each is an item."""
-        if len(calls) == 1:
-            stored = self.rules.stored_call if calls[0].stored and self.stores else 0
-            return self._call(calls[0]) + stored
-        if self.rules.batch_call is None:
-            return sum(map(self._call, calls))
-        return self.batch(calls) + self.rules.batch_call
+    def _calls(self, calls: Sequence[WireCall]) -> int:
+        """The calls of one reply: in its message, or on the Responses API one item each."""
+        if len(calls) > 1 and self.rules.batch_call is not None:
+            return self.batch(calls) + self.rules.batch_call
+        is_stored = len(calls) == 1 and calls[0].stored and self.stores
+        return sum(map(self._call, calls)) + (self.rules.stored_call if is_stored else 0)
 
     def _call(self, call: WireCall) -> int:
         arguments = call.arguments
