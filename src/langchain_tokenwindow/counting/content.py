@@ -14,12 +14,14 @@ from langchain_tokenwindow.transcript.blocks import (
     unwrap,
 )
 from langchain_tokenwindow.transcript.messages import role
+from langchain_tokenwindow.transcript.reported import as_mapping
 from langchain_tokenwindow.transcript.turns import blocks_of
 
 Item = dict[str, Any]
 """A Chat Completions message or a Responses input item."""
 
 _TEXT = ("text", "input_text", "output_text", None)
+_CALL_SIGNATURES = "__gemini_function_call_thought_signatures__"
 
 
 class WireCall(NamedTuple):
@@ -95,7 +97,10 @@ def without_program_calls(messages: Sequence[BaseMessage]) -> Sequence[BaseMessa
 
 
 def generic_item(message: BaseMessage) -> Item:
-    """A message in the shape of Chat Completions, with every block that any provider may send."""
+    """A message in the shape of Chat Completions, with every block that any provider may send.
+
+    A reply also has what its provider keeps beside the content, and what its usage reported.
+    """
     item: dict[str, Any] = {"role": role(message), "content": message.content}
     if isinstance(message, ToolMessage):
         item["tool_call_id"] = message.tool_call_id
@@ -103,11 +108,14 @@ def generic_item(message: BaseMessage) -> Item:
         item["name"] = message.name
     if isinstance(message, AIMessage):
         item["tool_calls"] = [
-            {"id": call["id"], "function": {"name": call["name"], "arguments": call["args"]}}
+            {"id": call["id"], "function": {"name": call["name"] or "", "arguments": call["args"]}}
             for call in (*message.tool_calls, *message.invalid_tool_calls)
         ]
-        if isinstance(reasoning := message.additional_kwargs.get("reasoning_content"), str):
-            item["reasoning_content"] = reasoning
+        item["reasoning_content"] = message.additional_kwargs.get("reasoning_content")
+        item["reasoning_details"] = message.additional_kwargs.get("reasoning_details")
+        item["call_signatures"] = message.additional_kwargs.get(_CALL_SIGNATURES)
+        item["reasoning_tokens"] = reasoning_tokens(message)
+        item["output_tokens"] = as_mapping(message.usage_metadata).get("output_tokens")
     return item
 
 
@@ -127,7 +135,4 @@ def reply_calls(message: BaseMessage) -> list[WireCall]:
             WireCall(part["name"] or "", part["args"] or "") for part in message.tool_call_chunks
         ]
     holders = message.additional_kwargs, *blocks_of(message)
-    return [call for item in holders for call in calls_in(item)] or [
-        *(WireCall(call["name"], compact(call["args"])) for call in message.tool_calls),
-        *(WireCall(call["name"] or "", call["args"] or "") for call in message.invalid_tool_calls),
-    ]
+    return [call for item in holders for call in calls_in(item)] or calls_in(generic_item(message))

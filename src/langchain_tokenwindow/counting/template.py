@@ -13,7 +13,6 @@ from langchain_tokenwindow.counting.content import (
     calls_in,
     generic_item,
     is_result,
-    reasoning_tokens,
     reply_calls,
     split_content,
 )
@@ -27,8 +26,6 @@ from langchain_tokenwindow.counting.size import Size, estimate, total
 from langchain_tokenwindow.counting.tokenizer import Tokenizer
 from langchain_tokenwindow.models.spec import ModelSpec
 from langchain_tokenwindow.transcript.blocks import is_thinking, parsed_json
-
-_CALL_SIGNATURES = "__gemini_function_call_thought_signatures__"
 
 
 class TemplateCounter(RequestCounter):
@@ -121,7 +118,7 @@ class TemplateCounter(RequestCounter):
     def _count_round(
         self, messages: Sequence[BaseMessage], names: dict[Any, str], earlier: bool
     ) -> Size:
-        return total(self._count_item(_item(message), earlier) for message in messages)
+        return total(self._count_item(generic_item(message), earlier) for message in messages)
 
     def _count_items(self, items: Sequence[Item]) -> Size:
         turn = max((i for i, item in enumerate(items) if _is_question(item)), default=0)
@@ -160,18 +157,6 @@ def declaration(function: Schema) -> dict[str, Any]:
     parameters = function.get("parameters", function.get("input_schema"))
     parts = {"name": function.get("name"), "description": function.get("description")}
     return {key: value for key, value in {**parts, "parameters": parameters}.items() if value}
-
-
-def _item(message: BaseMessage) -> Item:
-    """A message with what its provider keeps beside the content, and what its usage reported."""
-    usage = getattr(message, "usage_metadata", None) or {}
-    return {
-        **generic_item(message),
-        "reasoning_details": message.additional_kwargs.get("reasoning_details"),
-        "call_signatures": message.additional_kwargs.get(_CALL_SIGNATURES),
-        "reasoning_tokens": reasoning_tokens(message),
-        "output_tokens": usage.get("output_tokens"),
-    }
 
 
 def _is_question(item: Item) -> bool:
