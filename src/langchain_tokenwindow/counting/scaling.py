@@ -52,7 +52,7 @@ def scaled(scaling: Scaling) -> Tokenizer:
 
 @lru_cache(maxsize=32)
 def _scaled(scaling: Scaling, base: Tokenizer) -> Tokenizer:
-    return Tokenizer(partial(_estimate, scaling, base), exact=False, base=base)
+    return Tokenizer(partial(_estimate, scaling, base), exact=False, lacks=base.lacks)
 
 
 def _estimate(scaling: Scaling, base: Tokenizer, text: str) -> int:

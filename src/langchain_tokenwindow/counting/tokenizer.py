@@ -29,13 +29,13 @@ class Tokenizer:
     Args:
         measure: Counts a text.
         exact: Whether that is the model's own count.
-        base: The tokenizer that `measure` works from, if any. This one is outdated when it is.
+        lacks: The name of a vocabulary that `measure` makes do without, if any.
     """
 
     def __init__(
-        self, measure: Callable[[str], int], *, exact: bool = True, base: "Tokenizer | None" = None
+        self, measure: Callable[[str], int], *, exact: bool = True, lacks: str | None = None
     ) -> None:
-        self._measure, self._base = measure, base
+        self._measure, self.lacks = measure, lacks
         self.exact = exact
         self.texts: dict[int, int] = {}
         """Counts by `hash(text) + len(text)`; texts with the same bytes in memory share a hash."""
@@ -50,7 +50,7 @@ class Tokenizer:
 
     def outdated(self) -> bool:
         """Whether this makes do without a vocabulary that can now be loaded."""
-        return self._base is not None and self._base.outdated()
+        return self.lacks is not None and vocabulary.load(self.lacks) is not None
 
 
 def remember(cache: dict[int, V], key: int, value: V) -> V:
@@ -65,17 +65,6 @@ def remember(cache: dict[int, V], key: int, value: V) -> V:
     return value
 
 
-class _WithoutVocabulary(Tokenizer):
-    """A high estimate with a cache of its own, so that no count of it outlives the outage."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(_by_bytes, exact=False)
-        self._name = name
-
-    def outdated(self) -> bool:
-        return vocabulary.load(self._name) is not None
-
-
 def named(name: str) -> Tokenizer:
     """The tokenizer that all counters share for one of tiktoken's encodings."""
     return _shared(name, vocabulary.load(name))
@@ -83,7 +72,10 @@ def named(name: str) -> Tokenizer:
 
 @lru_cache(maxsize=16)
 def _shared(name: str, encoding: "Encoding | None") -> Tokenizer:
-    return Tokenizer(partial(by_tiktoken, encoding)) if encoding else _WithoutVocabulary(name)
+    if encoding is None:
+        # A high estimate with a cache of its own, so that no count of it outlives the outage.
+        return Tokenizer(_by_bytes, exact=False, lacks=name)
+    return Tokenizer(partial(by_tiktoken, encoding))
 
 
 def by_tiktoken(encoding: "Encoding", text: str) -> int:
