@@ -1,7 +1,7 @@
 """Counting the tokens in a text, once."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -80,19 +80,14 @@ def _shared(name: str, encoding: "Encoding | None") -> Tokenizer:
 
 def by_tiktoken(encoding: "Encoding", text: str) -> int:
     """The tokens of a text of any length, in which nothing is taken for a special token."""
-    if len(text) <= 2 * _PIECE:
-        return len(encoding.encode_ordinary(text))
-    return sum(len(encoding.encode_ordinary(piece)) for piece in _pieces(text))
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cut a long text, because tiktoken panics on a very long run of one kind of character."""
-    start = 0
-    while start < len(text):
+    tokens = start = 0
+    # A long text is cut, because tiktoken panics on a very long run of one kind of character.
+    while len(text) - start > 2 * _PIECE:
         boundary = _BOUNDARY.search(text, start + _PIECE, start + 2 * _PIECE)
         end = boundary.start() if boundary else start + 2 * _PIECE
-        yield text[start:end]
+        tokens += len(encoding.encode_ordinary(text[start:end]))
         start = end
+    return tokens + len(encoding.encode_ordinary(text[start:]))
 
 
 def _by_bytes(text: str) -> int:
