@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 from langchain_tokenwindow.counting import scaling
@@ -34,6 +33,8 @@ class Template:
     """The instructions on how to call tools."""
     tool: int = 5
     """For each tool, beyond its definition in JSON; negative if it is written more briefly."""
+    value: int = 1
+    """On Gemini, for each property, item or alternative in a tool's parameters."""
     schema: int | None = 50
     """For a response schema, beyond its JSON; `None` if it only constrains the decoding."""
     calls: int = 0
@@ -121,7 +122,6 @@ _ROWS = {
 # fmt: on
 
 
-@lru_cache(maxsize=512)
 def template_for(name: str | None) -> Template:
     """Return the template of a model, by its name on any host."""
     rows = (row for pattern, row in _ROWS.items() if re.search(pattern, (name or "").lower()))

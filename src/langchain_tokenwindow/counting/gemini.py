@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from langchain_tokenwindow.counting import scaling
@@ -20,14 +20,7 @@ from langchain_tokenwindow.counting.template import TemplateCounter, declaration
 from langchain_tokenwindow.models.spec import ModelSpec
 from langchain_tokenwindow.transcript.blocks import parsed_json
 
-
-@dataclass(frozen=True, kw_only=True)
-class _GeminiTemplate(Template):
-    value: int = 1
-    """The markup of each property, item or alternative in a tool's parameters."""
-
-
-_BARE = _GeminiTemplate(
+_BARE = Template(
     text=scaling.GEMMA,
     priming=0,
     message=0,
@@ -55,8 +48,6 @@ _UNBILLED_KEYS = ("type", "$defs", "definitions", "$schema", "additionalProperti
 
 class GeminiCounter(TemplateCounter):
     """Estimates Gemini's bill, from o200k unless a tokenizer such as Gemma's is given."""
-
-    _template: _GeminiTemplate
 
     def _known_template(self, spec: ModelSpec, body: Mapping[str, Any]) -> Template:
         name = (spec.name or "").lower()
