@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from langchain_tokenwindow.models.names import normalise
-from langchain_tokenwindow.models.spec import Family, Limits
+from langchain_tokenwindow.models.spec import Family, Limits, ModelSpec
 
 
 class OpenAIRow(NamedTuple):
@@ -94,38 +94,30 @@ _OPENAI_STYLE = re.compile(r"(gpt-([5-9]|\d\d|chat|daybreak|rosalind)|o[1-9]|cha
 _HOSTED_QWEN = re.compile(r"qwen[\d.]*-(\w+-)?(max|plus|flash|turbo)")
 
 
-class CatalogueEntry(NamedTuple):
-    """What a name alone says of a model. The fields are those of `ModelSpec`."""
-
-    name: str | None = None
-    family: Family = "template"
-    base: str | None = None
-    limits: Limits = Limits()
-    exact: bool = False
-    price_step: int | None = None
-
-
 @lru_cache(maxsize=512)
-def find(name: str | None, azure: bool = False) -> CatalogueEntry:
-    """The entry for a name as people write it: dated, fine-tuned, prefixed, in any case."""
+def find(name: str | None, azure: bool = False) -> ModelSpec:
+    """What a name alone says of a model. `resolve` adds what depends on the client and the call.
+
+    The name is as people write it: dated, fine-tuned, prefixed, in any case.
+    """
     if not name or not name.strip():
-        return CatalogueEntry()
+        return ModelSpec()
     bare = normalise(name)
     if bases := [base for base in OPENAI if re.match(rf"{re.escape(base)}($|[-:]|\.ft)", bare)]:
         base = max(bases, key=len)
         row = OPENAI[base]
         limits = _AZURE_LIMITS.get(row.limits, row.limits) if azure else row.limits
         # An unfamiliar ending may be another model.
-        familiar = _VERSION.fullmatch(bare, len(base)) is not None
+        exact = row.exact and _VERSION.fullmatch(bare, len(base)) is not None
         step = _OPENAI_PRICE_STEP if limits == _1050K else None
-        return CatalogueEntry(bare, "openai", base, limits, row.exact and familiar, step)
+        return ModelSpec("openai", base, limits, exact, step, name=bare)
     listed, window, step = _look_up(name.strip().lower(), bare)
     window = next((most for words, most in _WINDOWS.items() if re.match(words, bare)), window)
     if _OPENAI_STYLE.match(bare):
         limits, step = openai_limits(window), step or _OPENAI_PRICE_STEP
-        return CatalogueEntry(bare, "openai", listed or bare, limits, price_step=step)
+        return ModelSpec("openai", listed or bare, limits, price_step=step, name=bare)
     family: Family = "claude" if "claude" in bare else "gemini" if "gemini" in bare else "template"
-    return CatalogueEntry(name.strip(), family, listed, Limits(window), price_step=step)
+    return ModelSpec(family, listed, Limits(window), price_step=step, name=name.strip())
 
 
 def openai_limits(window: int | None) -> Limits:

@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from langchain_tokenwindow import _compat
 from langchain_tokenwindow.models import catalogue, names
-from langchain_tokenwindow.models.catalogue import CatalogueEntry
 from langchain_tokenwindow.models.description import Description
 from langchain_tokenwindow.models.spec import Family, Limits, ModelSpec
 from langchain_tokenwindow.providers.caching import cache_rules
@@ -46,15 +46,12 @@ def resolve(
     claude = names.claude(name)
     api = "bedrock-invoke" if description.uses_invoke_api else description.client
     max_pictures, max_request_bytes = _request_limits(entry.family, client, limits)
-    return ModelSpec(
-        name=entry.name,
+    return replace(
+        entry,
         id=model_id(description),
-        family=entry.family,
         client=client,
         limits=limits,
-        base=entry.base,
         exact=exact,
-        price_step=entry.price_step,
         azure=description.azure,
         cache_rules=cache_rules(name, api, description.host),
         max_pictures=max_pictures,
@@ -68,7 +65,7 @@ def resolve(
     )
 
 
-def identify(description: Description) -> CatalogueEntry:
+def identify(description: Description) -> ModelSpec:
     """The catalogue's entry for a model, by its name or else by what it says it resembles."""
     entry = catalogue.find(description.name, description.azure)
     if entry.base:
@@ -80,7 +77,7 @@ def identify(description: Description) -> CatalogueEntry:
     likely = catalogue.find(description.deployment, description.azure)
     if not likely.exact:
         return entry
-    return entry._replace(limits=likely.limits, price_step=likely.price_step)
+    return replace(entry, limits=likely.limits, price_step=likely.price_step)
 
 
 def model_id(description: Description) -> str:
@@ -115,7 +112,7 @@ def _uses_responses(name: str | None, settings: Mapping[str, Any]) -> bool:
     )
 
 
-def _limits(entry: CatalogueEntry, profile: Limits) -> Limits:
+def _limits(entry: ModelSpec, profile: Limits) -> Limits:
     """A profile's input limit is often the whole window, so it may only lower one of OpenAI's."""
     limits, most = entry.limits, profile.window
     if not most:

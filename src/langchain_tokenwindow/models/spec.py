@@ -20,21 +20,21 @@ class Limits(NamedTuple):
     """The most for the reply."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelSpec(ProviderRules):
-    """What is known about the model that one call goes to."""
+    """What is known about the model that one call goes to. By default, nothing."""
 
-    id: str
-    """Short, the same on every worker and free of secrets. It tells one model from another."""
-    family: Family
+    family: Family = "template"
     """Which counter it needs. `template` is any model behind a chat template."""
-    limits: Limits
     base: str | None = None
     """The catalogue's entry for it, such as `gpt-4o`; `None` if the name was not recognised."""
+    limits: Limits = Limits()  # noqa: RUF009 (frozen)
     exact: bool = False
     """Whether it is surely a model whose billing rules are known."""
     price_step: int | None = None
     """The largest request billed at the lowest input price; `None` if there is no step."""
+    id: str = ""
+    """Short, the same on every worker and free of secrets. It tells one model from another."""
     azure: bool = False
     cache_rules: CacheRules | None = None
     """How it takes cache breakpoints; `None` if it needs none, or might refuse them."""

@@ -29,9 +29,9 @@ _FAMILY = re.compile(r"claude|gemini|gpt|deepseek|kimi|minimax|glm|qwen|nova|mis
 class ProviderRules:
     """The facts about a model that decide which histories it accepts. `ModelSpec` adds to them."""
 
-    name: str | None
+    name: str | None = None
     """For people to read. `None` for an Azure deployment that has not yet named its model."""
-    client: Client
+    client: Client = "other"
     """The format that the request is sent in. For a bare name, that of the model's maker."""
     checks_thinking_prefix: bool = False
     """Whether a signed thinking block is refused once anything sent before it has changed."""
