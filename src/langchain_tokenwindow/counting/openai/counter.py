@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -48,11 +49,11 @@ class OpenAICounter(RequestCounter):
         self._offered = offered = Overhead(self._offer, rules, tokenizer, responses)
         self._user = rules.message
         self._assistant = rules.message + rules.assistant + (0 if responses else offered.label)
-        image = rules.image_with_tools if offered.has_tools else 0
-        stores = body.get("store") is not False
-        self._items = ItemCounter(
-            rules, tokenizer, vision_for(spec), responses, self._assistant, image, stores
-        )
+        if not offered.has_tools:
+            rules = replace(rules, image_with_tools=0)
+        if body.get("store") is False:  # The server then cannot look a call up by its id.
+            rules = replace(rules, stored_call=0)
+        self._items = ItemCounter(rules, tokenizer, vision_for(spec), responses, self._assistant)
         self._keeps_reasoning = keeps_earlier(body, generation.keeps_reasoning)
         # Azure bills the token that ends a reply, which the rules for Responses already include.
         # No model before gpt-4o was seen to pay it.

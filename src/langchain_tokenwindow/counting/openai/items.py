@@ -33,15 +33,12 @@ class ItemCounter:
     """Counts wire messages for one model on one API."""
 
     rules: Rules
+    """The model's, with 0 for each extra that does not apply to this request."""
     tokenizer: Tokenizer
     vision: Vision
     responses: bool
     assistant: int
     """The overhead of an assistant's text message, which a response schema raises."""
-    image: int
-    """Extra for each picture."""
-    stores: bool
-    """Whether the server keeps items, so that it can look a call up by its id."""
 
     def size(self, items: Sequence[Item], names: dict[Any, str]) -> Size:
         """The size of some items. `names` gathers the function of each call, by its id."""
@@ -102,7 +99,7 @@ class ItemCounter:
         """The calls of one reply: in its message, or on the Responses API one item each."""
         if len(calls) > 1 and self.rules.batch_call is not None:
             return self.batch(calls) + self.rules.batch_call
-        is_stored = len(calls) == 1 and calls[0].stored and self.stores
+        is_stored = len(calls) == 1 and calls[0].stored
         return sum(map(self._call, calls)) + (self.rules.stored_call if is_stored else 0)
 
     def _call(self, call: WireCall) -> int:
@@ -132,7 +129,7 @@ class ItemCounter:
         # Chat Completions shows the model no picture in a tool result, yet bills a part of it.
         shown = self.responses or not in_result
         return total(
-            picture_size(block, self.vision, shown=shown) + self.image
+            picture_size(block, self.vision, shown=shown) + self.rules.image_with_tools
             if media_kind(block) == "image"
             else block_size(block, self.vision, self.tokenizer.count)
             for block in blocks
