@@ -19,7 +19,7 @@ from langchain_tokenwindow.counting.request import RequestCounter
 from langchain_tokenwindow.counting.schemas import compact
 from langchain_tokenwindow.counting.template import TemplateCounter
 from langchain_tokenwindow.models import catalogue
-from langchain_tokenwindow.models.chains import Bound, bound_model
+from langchain_tokenwindow.models.chains import Bound, Step, bound_model
 from langchain_tokenwindow.models.description import Description, describe, with_name
 from langchain_tokenwindow.models.names import versioned
 from langchain_tokenwindow.models.resolve import identify, model_id, resolve
@@ -52,7 +52,7 @@ class TokenCounter:
     """
 
     def __init__(self, model: Any, *, tokenizer: Any = None) -> None:
-        self._bound = _bound(model)
+        self._bound = None if model is None or isinstance(model, str) else _bound(model)
         self._description = describe(self._bound.model if self._bound else model)
         self._settings: Mapping[str, Any] = {}
         """The model's settings, once pickling has left the model behind."""
@@ -183,11 +183,9 @@ class TokenCounter:
             self._counters.put(key, counter, _CLASS_BYTES + 10 * len(compact(body)))
         return counter
 
-    def for_model(self, model: Any) -> Self:
+    def for_model(self, model: Step) -> Self:
         """This counter with another chat model as its own, as if each call passed that model."""
-        bound = _bound(model)
-        description = describe(bound.model if bound else model)
-        return self._changed(_bound=bound, _description=description, _settings={})
+        return self._changed(_bound=_bound(model))
 
     def calibrated(self, measured: Measured) -> Self:
         """This counter with the overheads that `calibrate` measured on its model."""
@@ -287,10 +285,8 @@ class TokenCounter:
         return f"TokenCounter({self.model_name!r})"
 
 
-def _bound(model: Any) -> Bound | None:
-    """The chat model in what the user gave; `None` for a name."""
-    if model is None or isinstance(model, str):
-        return None
+def _bound(model: Any) -> Bound:
+    """The chat model in what the user gave."""
     if (bound := bound_model(model)) is None:
         raise TypeError(f"Expected a model's name or a chat model, got {type(model).__name__}.")
     return bound
