@@ -1,7 +1,7 @@
 """Looking inside a chain, and rebuilding it with some steps replaced."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel
 from langchain_core.runnables import (
@@ -55,7 +55,8 @@ def rebuild(chain: Step, replace: Callable[[Step], Step]) -> Step:
     elif isinstance(chain, DynamicRunnable):
         return inner(_Configured.model_construct(default=chain.default, original=chain))
     elif _compat.is_configurable_model(chain):
-        return inner(_ConfiguredModel.of(chain))
+        default: Any = _default_model(chain)
+        return inner(_ConfiguredModel.model_construct(default=default, original=chain))
     else:
         return replace(chain)
     return chain.model_copy(update=update)
@@ -160,11 +161,6 @@ class _Configured(_compat.ChosenPerCall):
 
 class _ConfiguredModel(_Configured):
     """A model from `init_chat_model(configurable_fields=...)`, which is made anew for each call."""
-
-    @classmethod
-    def of(cls, original: Any) -> Self:
-        default: Any = _default_model(original)
-        return cls.model_construct(default=default, original=original)
 
     def choose(self, config: RunnableConfig | None) -> tuple[Step, RunnableConfig]:
         return self.rebuilt(_compat.chosen_model(self.original, config)), ensure_config(config)
