@@ -4,6 +4,7 @@ Transport errors are known by name, since each provider's client brings its own 
 """
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from langchain_core.outputs import ChatGeneration, LLMResult
@@ -28,13 +29,12 @@ def was_accepted(error: BaseException, *, stream_opened: bool) -> bool:
 
 def rejected_reply(response: LLMResult | None) -> Mapping[str, Any] | None:
     """The body of a successful response that the client refused, such as invalid JSON output."""
-    for generations in response.generations if response else ():
-        for generation in generations:
-            if isinstance(generation, ChatGeneration):
-                metadata = generation.message.response_metadata
-                body = metadata.get("body")
-                if metadata.get("status_code") == 200 and isinstance(body, Mapping):
-                    return None if body.get("error") and not body.get("usage") else body
+    for generation in chain.from_iterable(response.generations if response else ()):
+        if isinstance(generation, ChatGeneration):
+            metadata = generation.message.response_metadata
+            body = metadata.get("body")
+            if metadata.get("status_code") == 200 and isinstance(body, Mapping):
+                return None if body.get("error") and not body.get("usage") else body
     return None
 
 

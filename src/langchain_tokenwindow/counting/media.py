@@ -22,6 +22,7 @@ from langchain_tokenwindow.transcript.blocks import (
     type_of,
     unwrap,
 )
+from langchain_tokenwindow.transcript.reported import as_mapping
 
 _UNSEEN_FILE = 8_000
 _UNSEEN_AUDIO = 2_000
@@ -83,11 +84,9 @@ def picture_size(block: Block, vision: Vision, *, shown: bool = True) -> Size:
 
 def _spells_out(file: Mapping[str, Any]) -> bool:
     """Whether a document holds its text as it is, and not as a file."""
-    inner = file.get("document")
-    source = (inner if isinstance(inner, Mapping) else file).get("source")
-    written = isinstance(source, Mapping) and (
-        source.get("type") == "text" or "content" in source or "text" in source
-    )
+    document = as_mapping(file.get("document")) or file
+    source = as_mapping(document.get("source"))
+    written = source.get("type") == "text" or "content" in source or "text" in source
     return written or "text" in file
 
 

@@ -33,7 +33,6 @@ def reasoning_in(item: Item, blocks: list[Item]) -> Reasoning:
 
 def _innermost(block: Item) -> Item:
     """Bedrock nests the text and the signature one or two levels down."""
-    inner = block
     for key in ("reasoning_content", "reasoningContent", "reasoningText"):
-        inner = inner[key] if isinstance(inner.get(key), dict) else inner
-    return inner
+        block = block[key] if isinstance(block.get(key), dict) else block
+    return block

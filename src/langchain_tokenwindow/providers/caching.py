@@ -12,7 +12,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from langchain_tokenwindow.transcript.blocks import Block, is_program_call, type_of, unwrap
+from langchain_tokenwindow.providers.lasting import goes_to_program
+from langchain_tokenwindow.transcript.blocks import Block, type_of, unwrap
 from langchain_tokenwindow.transcript.messages import role
 
 MOST_BREAKPOINTS = 4
@@ -135,4 +136,4 @@ def _has_text(block: Block) -> bool:
 def _answers_program(messages: Sequence[BaseMessage], index: int) -> bool:
     """Whether a result may go to a program that Claude is running. Such a one takes no mark."""
     replies = (m for m in reversed(messages[:index]) if role(m) == "assistant")
-    return any(map(is_program_call, _blocks(next(replies, messages[index]))))
+    return goes_to_program(next(replies, messages[index]))

@@ -7,6 +7,8 @@ from typing import Literal
 
 from langchain_core.messages import BaseMessage
 
+from langchain_tokenwindow.transcript.reported import first_text
+
 Client = Literal[
     "openai", "openai-responses", "anthropic", "google", "bedrock", "mistral", "ollama", "other"
 ]
@@ -50,9 +52,7 @@ def family(name: str | None) -> str | None:
 
 def family_of(reply: BaseMessage) -> str | None:
     """Return the family of the model that wrote a reply, or None if the reply does not say."""
-    metadata = reply.response_metadata
-    name = metadata.get("model_name") or metadata.get("model")
-    return family(name) if isinstance(name, str) else None
+    return family(first_text(reply.response_metadata, "model_name", "model"))
 
 
 def is_own(reply: BaseMessage, rules: ProviderRules) -> bool | None:
