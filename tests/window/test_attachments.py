@@ -6,6 +6,8 @@ import re
 
 import pytest
 from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda
 
 from langchain_tokenwindow import ContextBudgetError, RunnableWithMemory, TokenWindow
 from tests.support.anthropic import AnthropicServer
@@ -225,3 +227,19 @@ def test_a_file_that_a_bill_shows_to_be_over_the_cap_is_not_sent_again(server, k
     user.say(HumanMessage(files("file-a-30000")))
     user.say("What is my name?")
     assert user.billed <= CAP and user.was_sent("Ana") and user.has_true_meter()
+
+
+@pytest.mark.parametrize("usage", [False, True])
+def test_a_step_ahead_of_the_model_does_not_change_what_a_file_is_sent_with(server, usage):
+    user = User(server, "store", streams=True)
+    prompt = ChatPromptTemplate([("placeholder", "{history}"), ("placeholder", "{input}")])
+    chain = prompt | RunnableLambda(lambda value: value) | server.client(stream_usage=usage)
+    window = TokenWindow(max_input_tokens=CAP)
+    user.chat = RunnableWithMemory(
+        chain, window, input_messages_key="input", history_messages_key="history"
+    )
+    user.say("My name is Ana.")
+    user.say(HumanMessage(files("file-a-300")))
+    assert user.was_sent("Ana", "file-a-300")
+    user.say("What does line 2 say?")
+    assert user.was_sent("file-a-300") and not user.was_sent("Too large")

@@ -128,7 +128,8 @@ def call_ahead(
         model, settings = bound.model, ChainMap(*map(dict, reversed(bound.bindings)))
     options = replace(options, strategies=strategies, on_fit=on_fit)
     learned = held_lesson(turn.transcript) if is_hidden else None
-    return replace(Call.of(options, request, model, dict(settings), turn.config), learned=learned)
+    call = Call.of(options, request, model, dict(settings), turn.config)
+    return replace(call, learned=learned, was_refused=learned is not None)
 
 
 def guard(early: Fitted, messages: list[BaseMessage], examples: int, as_it_is: Call) -> Call:

@@ -225,7 +225,7 @@ def measure(call: Call, budget: int, limit: int, start: int) -> Sizes:
     first = next(iter(request.head or request.transcript[asked.start : asked.stop]), None)
     fixed = counter.size(request.head).tokens + counter.overhead_size(first).tokens
     # After a refusal, the guess may well have been right.
-    ruler = Ruler(request, counter, budget, limit - fixed, allows_trials=not call.learned)
+    ruler = Ruler(request, counter, budget, limit - fixed, allows_trials=not call.was_refused)
     opening = ruler.unit(asked.start, asked.stop)
     if opening.guessed:
         opening = ruler.on_trial(ruler.billed(opening))

@@ -132,6 +132,7 @@ class Call:
         compact: The config's: true to cut now, or a text that also gives a summary's focus.
         cache_rules: How the model takes cache breakpoints, or `None` if it is to get none.
         learned: What refusals have shown, in place of what the last receipt says.
+        was_refused: Whether the provider has just refused this conversation for its size.
         drop_thinking: True to send no thinking, as the provider has just refused some.
         earlier: The report and the receipt of a fit that these messages came out of. This fit
             then only guards against steps that have made them longer since.
@@ -147,6 +148,7 @@ class Call:
     compact: bool | str
     cache_rules: CacheRules | None
     learned: Learned | None = None
+    was_refused: bool = False
     drop_thinking: bool = False
     earlier: tuple[Fit, Receipt] | None = None
 

@@ -58,7 +58,7 @@ def send(call: Call, ask: Callable[[Fitted], Steps[T]]) -> Steps[tuple[Fitted, T
             retried.add(cause)
             if overflow:
                 learned, warning = lesson(overflow, fitted)
-                call = replace(fitted.call, learned=learned)
+                call = replace(fitted.call, learned=learned, was_refused=True)
             elif cause == "breakpoints":
                 learned = replace(fitted.budget.learned, no_breakpoints=1)
                 call, warning = replace(fitted.call, learned=learned), _NO_BREAKPOINTS
