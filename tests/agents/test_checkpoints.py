@@ -204,7 +204,7 @@ def test_with_no_store_a_thread_is_still_its_owners(server, saver):
 
 @each_saver
 @pytest.mark.parametrize("how", ["erase", "expire"])
-def test_a_removed_thread_is_never_copied_back_or_opened(server, store, saver, how):
+def test_a_removed_thread_is_never_copied_back_or_opened(server, store, saver, how, caplog):
     agent = stored_agent(server, store, saver)
     say(agent, "Secret")
     old = [
@@ -215,7 +215,7 @@ def test_a_removed_thread_is_never_copied_back_or_opened(server, store, saver, h
     with pytest.raises(PermissionError):
         say(agent, "Intruding", owner="bob")
     say(agent, "Anew")
-    assert stored(store) == ["Anew", "Done."]
+    assert stored(store) == ["Anew", "Done."] and "'t' was removed" in caplog.text
     for checkpoint in old[2:]:
         with pytest.raises(HistoryChangedError):
             agent.invoke(None, thread(checkpoint_id=checkpoint))

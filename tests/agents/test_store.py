@@ -389,3 +389,11 @@ def test_a_setting_that_cannot_work_names_what_is_missing(server, store, saver):
     with pytest.raises(ValueError, match="checkpoint_id"):
         say(stored_agent(server, store, saver), "Hi", rewind_to=0)
     assert not server.calls
+
+
+@pytest.mark.parametrize("hook", ["before_agent", "abefore_agent", "after_agent", "aafter_agent"])
+def test_a_subclass_is_told_that_a_store_would_hide_its_hook(hook):
+    own = type("Own", (TokenWindowMiddleware,), {hook: lambda self, state, runtime: None})
+    assert own().name == "Own"
+    with pytest.raises(TypeError, match=f"Own.{hook}"):
+        own(store="sqlite:///:memory:")

@@ -7,6 +7,7 @@ import time
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -46,7 +47,7 @@ def test_expiry_and_erasure_take_facts_along(stores):
     time.sleep(0.02)
     boundary = time.time()
     worker.learn("b", "pet=cat")
-    assert store.expire(time.time() - boundary + 0.015) == 1
+    assert store.expire(timedelta(seconds=time.time() - boundary + 0.015)) == 1
     assert known(stores[0]) == ["pet=cat"]
     store.erase("ana")
     assert worker.shown() == "Hello." and store.get_owner_notes("ana", ["facts"]) == [None]

@@ -148,17 +148,19 @@ def test_only_idle_conversations_expire(store, monkeypatch):
     store.put_notes("idle", epoch, {"key": b"value"})
     store.append("resumed", turn(2))
     assert store.expire(timedelta(days=8)) == 0
-    assert store.expire(86400) == 111
+    assert store.expire(timedelta(days=1)) == 111
     assert [(found.session_id, found.length) for found in store.conversations()] == [("resumed", 4)]
     assert store.get_notes("idle", epoch, ["key"]) == [None]
     with pytest.raises(ValueError, match="positive"):
-        store.expire(0)
+        store.expire(timedelta(0))
+    with pytest.raises(TypeError, match="timedelta"):
+        store.expire(30)
 
 
 def test_a_conversation_resumed_during_a_sweep_stays(own_store, monkeypatch):
     own_store.append("ana", turn(1))
     monkeypatch.setattr(own_store._backend, "find", lambda before, owner: [Header("ana")])
-    assert own_store.expire(3600) == 0
+    assert own_store.expire(timedelta(hours=1)) == 0
     assert own_store.read("ana").length == 2
 
 
@@ -179,7 +181,7 @@ async def test_the_async_twins(store):
     assert sorted(map(int, turns_in((await store.aread("ana")).messages))) == list(range(60))
     assert (await store.aread("ana", 2, 4)).start == 2
     assert [found.length for found in await store.aconversations(limit=5)] == [120]
-    assert await store.aexpire(3600) == 0
+    assert await store.aexpire(timedelta(hours=1)) == 0
     await store.aclear("ana")
     await store.aclose()
     assert (await store.aread("ana")).length == 0

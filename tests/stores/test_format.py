@@ -1,6 +1,6 @@
 """The stored format, as docs/storage-format.md describes it, and the data around it."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import redis
@@ -63,7 +63,7 @@ def test_the_users_own_data_is_left_alone(url):
         store.append("*", turn(1))
         store.append("messages", turn(1))
         store.clear("*")
-        assert store.expire(1e-6) == 1
+        assert store.expire(timedelta(microseconds=1)) == 1
 
     if url.startswith("redis"):
         with redis.from_url(url) as client:

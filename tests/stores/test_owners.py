@@ -1,5 +1,6 @@
 """Owners, titles, an owner's listing, and erasure."""
 
+from datetime import timedelta
 from uuid import uuid4
 
 import pytest
@@ -107,11 +108,11 @@ def test_an_owners_notes_last_as_long_as_any_of_their_conversations(store, last)
         store.put_owner_notes("ana", {"key": value}, rank=rank)
     for name in ("first", "ana", "!ana"):
         store.clear(name)
-    assert store.expire(60) == 0
+    assert store.expire(timedelta(minutes=1)) == 0
     assert store.get_owner_notes("ana", ["key", "other"]) == [b"new", None]
     assert store.get_owner_notes("bob", ["key"]) == [None]
     assert ids(store) == ids(store, owner="ana") == ["second"]
-    getattr(store, last)({"clear": "second", "expire": 1e-6, "erase": "ana"}[last])
+    getattr(store, last)({"clear": "second", "expire": timedelta.resolution, "erase": "ana"}[last])
     store.put_owner_notes("ana", {"key": b"too late"}, rank=3)
     assert store.get_owner_notes("ana", ["key"]) == [None]
 
@@ -183,7 +184,7 @@ def test_a_bad_title_is_refused():
 
 def test_an_empty_conversation_expires_uncounted(store):
     store.begin_turn("chat", owner="ana")
-    assert store.expire(1e-6) == 0
+    assert store.expire(timedelta(microseconds=1)) == 0
     assert store.read("chat").epoch == ""
 
 
@@ -219,7 +220,7 @@ def test_an_owners_listing_uses_the_index(new_url, kind):
     [
         lambda store: store.clear("chat"),
         lambda store: store.erase("ana"),
-        lambda store: store.expire(1e-6),
+        lambda store: store.expire(timedelta(microseconds=1)),
         lambda store: store.rewind("chat", 1),
         lambda store: store.delete_turn("chat", 0),
         lambda store: store.update("chat", owner="bob"),

@@ -4,6 +4,7 @@ import random
 import sqlite3
 import threading
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 import sqlalchemy
@@ -16,7 +17,7 @@ from tests.stores.helpers import turn
 REMOVALS = {
     "clear": lambda store: store.clear("chat"),
     "erase": lambda store: store.erase("ana"),
-    "expire": lambda store: store.expire(1e-6),
+    "expire": lambda store: store.expire(timedelta(microseconds=1)),
     "rewind": lambda store: store.rewind("chat", 0),
     "delete_turn": lambda store: store.delete_turn("chat", 0),
     "replace": lambda store: store.save_turn("chat", "Hi", epoch="", replace_from=(0, "")),

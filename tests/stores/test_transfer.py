@@ -110,7 +110,7 @@ def test_imports_sort_and_expire_by_their_own_times(store):
     listed = store.conversations(owner="ana")
     assert [found.session_id for found in listed] == ["live", "future", "2023", "1969"]
     assert listed[2].updated_at == THEN
-    assert [store.expire(timedelta(days=90)), store.expire(1e-6)] == [2, 2]
+    assert [store.expire(timedelta(days=90)), store.expire(timedelta(microseconds=1))] == [2, 2]
 
 
 @pytest.mark.parametrize("time", [THEN, "2999-01-01"])

@@ -78,6 +78,12 @@ def test_mistakes_are_named():
         TokenWindow().documents()
     with pytest.raises(TypeError, match="tuple"):
         WINDOW.documents().invoke([(Document("With its score."), 0.9)])
+    with pytest.raises(TypeError, match="takes Documents, not NoneType"):
+        WINDOW.documents().invoke(None)
+
+
+def test_a_lone_document_counts_as_a_list_of_one():
+    assert WINDOW.documents().invoke(Document("Alone.")) == [Document("Alone.")]
 
 
 @pytest.mark.parametrize("limit", [{"max_input_tokens": 2000}, {"context_window": 2600}])

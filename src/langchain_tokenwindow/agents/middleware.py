@@ -81,7 +81,8 @@ class TokenWindowMiddleware(AgentMiddleware[Any, Any]):
             name, so `"SummarizationMiddleware"` replaces its summarisation.
 
     Raises:
-        TypeError: If an argument has the wrong type.
+        TypeError: If an argument has the wrong type, or a subclass with a store has its own
+            `before_agent` or `after_agent`.
         ValueError: If a strategy reads the owner's other threads, and there is no store.
 
     Example:
@@ -259,6 +260,9 @@ def _with_turn_hooks(kind: Any) -> Any:
 
     LangChain adds a step to the graph for each hook that a class has, and other agents need none.
     """
+    for hook in ("before_agent", "abefore_agent", "after_agent", "aafter_agent"):
+        if getattr(kind, hook) is not getattr(AgentMiddleware, hook):
+            raise TypeError(f"store= needs {kind.__name__}.{hook}. Move yours to other middleware.")
 
     class Storing(kind):  # type: ignore[misc]
         def before_agent(self, state: Any, runtime: Any) -> Any:

@@ -5,6 +5,7 @@ the state holds the whole thread. Either way, each save makes the store agree wi
 the turn's `start` on. That is nearly always an append.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -30,6 +31,8 @@ from langchain_tokenwindow.transcript.receipt import RECEIPT
 from langchain_tokenwindow.transcript.transcript import Transcript
 from langchain_tokenwindow.transcript.turns import holds_results, leading_system, opens_turn
 from langchain_tokenwindow.window.request import Request
+
+logger = logging.getLogger(__name__)
 
 _LOOK_BACK = 32  # How many earlier messages show whether a conversation is being redacted.
 
@@ -220,7 +223,8 @@ class StoredTurn:
             raise
 
         # A state with messages that must not be used is reset from the store, or else refused.
-        # Only a new question can be told from the rest, and only the outermost state can be reset.
+        # A reset keeps only the last message, so it needs a turn that starts with a new question.
+        # Inside another graph it would not last, as that graph passes its own messages in again.
         can_reset = starts and not run.is_nested
         restarted = bool(claim and claim.restarted)
         is_state_old = self.place["epoch"] != epoch if self.place else restarted
@@ -245,6 +249,8 @@ class StoredTurn:
         is_behind = not claim and is_new and page.length
         if not (is_removed or has_intruder or is_behind):
             return []
+        if is_removed:
+            logger.warning("Thread %.80r was removed from the store, so it starts again.", self._id)
         history = [copy_message(each.sent) for each in stored_records(self._open(), 0)]
         question = filter(opens_turn, self._messages if is_behind else self._messages[-1:])
         return [RemoveMessage(id=REMOVE_ALL_MESSAGES), *history, *question]

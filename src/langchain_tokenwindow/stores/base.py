@@ -322,14 +322,18 @@ class Store(ABC):
         """
         raise self._lacks("erase an owner's conversations", "erase")
 
-    def expire(self, idle: timedelta | float) -> int:
+    def expire(self, idle: timedelta) -> int:
         """Clear idle conversations. Nothing expires unless this is called.
 
         Args:
-            idle: How long a conversation's messages must have been unchanged. A number is seconds.
+            idle: How long a conversation's messages must have been unchanged.
 
         Returns:
             How many conversations with messages were cleared.
+
+        Raises:
+            TypeError: If `idle` is a bare number, which could mean seconds or days.
+            ValueError: If it is not positive.
         """
         raise self._lacks("expire its conversations", "expire")
 

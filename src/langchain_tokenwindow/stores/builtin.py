@@ -272,9 +272,10 @@ class BuiltInStore(Store):
         self._backend.scrub(insist=True, rebuild=count > 0)
         return count
 
-    def expire(self, idle: timedelta | float) -> int:
-        seconds = idle.total_seconds() if isinstance(idle, timedelta) else idle
-        if not seconds > 0:
+    def expire(self, idle: timedelta) -> int:
+        if not isinstance(idle, timedelta):
+            raise TypeError(f"idle is a timedelta, such as timedelta(days=30), not {idle!r}.")
+        if (seconds := idle.total_seconds()) <= 0:
             raise ValueError(f"idle must be a positive time, got {idle!r}.")
         before = max(time.time() - seconds, 0)
         count = self._remove(self._backend.find(before, None), before, None)

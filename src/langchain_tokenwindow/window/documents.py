@@ -44,9 +44,9 @@ def _fitting(options: Options, share: float, ranked: Iterable[Document]) -> list
 
     longest, left = room * MOST_CHARACTERS_A_TOKEN, room
     kept, too_long = list[Document](), list[Document]()
-    for document in ranked:
+    for document in [ranked] if isinstance(ranked, Document | None) else ranked:
         if not isinstance(document, Document):
-            raise TypeError(f"documents() takes a list of Documents, not of {type(document)}.")
+            raise TypeError(f"documents() takes Documents, not {type(document).__name__}.")
         if (tokens := size(document.page_content)) > left:
             too_long.append(document)
         elif document.page_content.strip():
