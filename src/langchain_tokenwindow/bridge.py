@@ -29,7 +29,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 T = TypeVar("T")
 
 _POOL_THREADS = 32
-_SLOW_THREADS = 128
 
 
 class Wait(NamedTuple):
@@ -77,17 +76,16 @@ async def arun(steps: Steps[T]) -> T:
 
 async def offload(function: Callable[..., T], /, *args: Any) -> T:
     """Run a short blocking function, such as a store's read, on the shared pool."""
-    pool = _pool(os.getpid(), "tokenwindow", _POOL_THREADS)
+    pool = _pool(os.getpid())
     return await asyncio.wrap_future(pool.submit(copy_context().run, partial(function, *args)))
 
 
 async def offload_slow(function: Callable[..., T], /, *args: Any) -> T:
     """Run a blocking function that may take long, such as a model that has no async form.
 
-    It takes no thread from the shared pool or the loop's default one, which other turns need.
+    It gets a thread of its own, as other turns need the shared pool and the loop's default one.
     """
-    pool = _pool(os.getpid(), "tokenwindow-slow", _SLOW_THREADS)
-    return await asyncio.wrap_future(pool.submit(copy_context().run, partial(function, *args)))
+    return await asyncio.wrap_future(on_own_thread(partial(function, *args)))
 
 
 def call(
@@ -113,8 +111,7 @@ def call(
 
 def in_thread(function: Callable[..., T], /, *args: Any) -> Steps[T]:
     """Call a user's function, which may block for long and so must stay off the shared pool."""
-    bound = partial(function, *args)
-    return call(bound, lambda: asyncio.wrap_future(on_own_thread(bound)))
+    return call(function, partial(offload_slow, function), *args)
 
 
 def sleep(seconds: float) -> Steps[None]:
@@ -173,9 +170,9 @@ def _advance(resume: Callable[[Any], Wait], value: Any) -> Wait | _Done:
 
 
 @cache
-def _pool(process_id: int, name: str, threads: int) -> ThreadPoolExecutor:
+def _pool(process_id: int) -> ThreadPoolExecutor:
     """A pool for each process, as threads do not survive a fork.
 
     It is not the loop's default pool, which LangChain fills with slow calls.
     """
-    return ThreadPoolExecutor(threads, thread_name_prefix=name)
+    return ThreadPoolExecutor(_POOL_THREADS, thread_name_prefix="tokenwindow")

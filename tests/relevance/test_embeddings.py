@@ -168,4 +168,4 @@ async def test_a_model_with_no_async_form_stays_off_the_loops_default_pool():
             return super().embed_query(text)
 
     assert not (await window(Relevance(Blocking(size=8))).afit([*HISTORY, DOG])).warnings
-    assert threads and all(thread.name.startswith("tokenwindow-slow") for thread in threads)
+    assert threads and all(thread.name == "tokenwindow-call" for thread in threads)

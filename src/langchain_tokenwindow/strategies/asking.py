@@ -179,10 +179,10 @@ def _awaitable(step: Step) -> Step:
         blocks = type(step)._agenerate in (BaseChatModel._agenerate, SimpleChatModel._agenerate)
     else:
         blocks = type(step).ainvoke is Runnable.ainvoke
-    return _OnSlowPool(step) if blocks else step
+    return _OnOwnThread(step) if blocks else step
 
 
-class _OnSlowPool(Runnable[Any, Any]):
+class _OnOwnThread(Runnable[Any, Any]):
     """Gives a blocking step an async form that takes no thread which other turns need."""
 
     def __init__(self, step: Step) -> None:
