@@ -25,9 +25,8 @@ from langchain_tokenwindow.models.names import versioned
 from langchain_tokenwindow.models.resolve import identify, model_id, resolve
 from langchain_tokenwindow.models.settings import PROMPT, read_settings
 from langchain_tokenwindow.models.spec import Limits, ModelSpec
-from langchain_tokenwindow.transcript.messages import as_messages, role
+from langchain_tokenwindow.transcript.messages import as_messages
 from langchain_tokenwindow.transcript.reported import first_text
-from langchain_tokenwindow.transcript.turns import last_compaction, last_question, leading_system
 
 _ESTIMATORS: dict[str, type[TemplateCounter]] = {"claude": ClaudeCounter, "gemini": GeminiCounter}
 _CACHE_BYTES = 32 << 20
@@ -86,7 +85,7 @@ class TokenCounter:
 
     def __call__(self, messages: Any) -> int:
         """Count messages alone, without bound tools: a `token_counter=` for LangChain."""
-        return _total(self.for_call(None, _MESSAGES_ALONE), messages)
+        return self.for_call(None, _MESSAGES_ALONE).total(as_messages(messages))
 
     def count(
         self,
@@ -113,7 +112,7 @@ class TokenCounter:
             ValueError: If a schema is nested more than 128 levels deep.
         """
         kwargs.update(tools=tools, tool_choice=tool_choice, response_format=response_format)
-        return _total(self.for_call(None, kwargs), messages)
+        return self.for_call(None, kwargs).total(as_messages(messages))
 
     def count_request(self, body: Mapping[str, Any]) -> int:
         """Count the prompt tokens of a Chat Completions or Responses body, for this model.
@@ -290,16 +289,3 @@ def _bound(model: Any) -> Bound:
     if (bound := bound_model(model)) is None:
         raise TypeError(f"Expected a model's name or a chat model, got {type(model).__name__}.")
     return bound
-
-
-def _total(counter: RequestCounter, messages: Any) -> int:
-    messages = as_messages(messages)
-    compacts = counter.spec.family == "claude" or counter.spec.client == "openai-responses"
-    if compacts and (at := last_compaction(messages)):
-        # The provider drops the history before its own summary.
-        messages = [*messages[: min(at, leading_system(messages))], *messages[at:]]
-    turn = last_question(messages) or 0
-    if turn + 1 < len(messages) and role(messages[turn + 1]) == "tool":
-        turn = 0  # The question came between a call and its result, which are counted together.
-    history = counter.size(messages[:turn], earlier=True) + counter.size(messages[turn:])
-    return (counter.overhead_size(messages[0] if messages else None) + history).tokens

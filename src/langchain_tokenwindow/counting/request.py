@@ -28,7 +28,12 @@ from langchain_tokenwindow.models.spec import ModelSpec
 from langchain_tokenwindow.transcript.blocks import is_compaction
 from langchain_tokenwindow.transcript.messages import role
 from langchain_tokenwindow.transcript.reported import as_mapping, first_text
-from langchain_tokenwindow.transcript.turns import holds_results
+from langchain_tokenwindow.transcript.turns import (
+    holds_results,
+    last_compaction,
+    last_question,
+    leading_system,
+)
 
 _NO_REFUSAL = {"refusal": None}
 """The `additional_kwargs` of an ordinary reply from `ChatOpenAI`."""
@@ -109,6 +114,18 @@ class RequestCounter(ABC):
         thinking = self.body.get("thinking")
         thinks = isinstance(thinking, Mapping) and thinking.get("type") != "disabled"
         return thinks or effort not in (None, "none")
+
+    def total(self, messages: Sequence[BaseMessage]) -> int:
+        """The tokens of the whole request that has these messages."""
+        compacts = self.spec.family == "claude" or self.spec.client == "openai-responses"
+        if compacts and (at := last_compaction(messages)):
+            # The provider drops the history before its own summary.
+            messages = [*messages[: min(at, leading_system(messages))], *messages[at:]]
+        turn = last_question(messages) or 0
+        if turn + 1 < len(messages) and role(messages[turn + 1]) == "tool":
+            turn = 0  # The question came between a call and its result, which are counted together.
+        history = self.size(messages[:turn], earlier=True) + self.size(messages[turn:])
+        return (self.overhead_size(messages[0] if messages else None) + history).tokens
 
     def overhead_size(self, first: BaseMessage | None) -> Size:
         """All but the messages. It takes the first, as tools can merge into a system message."""

@@ -33,10 +33,9 @@ class Estimator:
     @cached_property
     def prompt(self) -> int:
         """The request, with its tools and schema."""
-        counter, prompt = self.counter, self._request.prompt
-        if isinstance(prompt, str):
+        if isinstance(prompt := self._request.prompt, str):
             return self._count(prompt)
-        return (counter.overhead_size(prompt[0]) + counter.size(prompt)).tokens if prompt else 0
+        return self.counter.total(prompt) if prompt else 0
 
     def whole(self, generation: Generation) -> int:
         """A reply that was not streamed."""

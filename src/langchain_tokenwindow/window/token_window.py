@@ -179,9 +179,6 @@ class TokenWindow(Runnable[LanguageModelInput, list[BaseMessage]]):
         """
         return document_filter(self.options, share)
 
-    def __deepcopy__(self, memo: object) -> "TokenWindow":
-        return self  # A copy of a chain shares its window, as threads do.
-
     def _fit(self, messages: Any, config: RunnableConfig | None, settings: Any) -> Steps[Fit]:
         call = Call.of(self.options, Request.of(messages), None, settings, config)
         return (yield from fit(call)).report
