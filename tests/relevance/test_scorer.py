@@ -44,7 +44,7 @@ def test_the_highest_are_kept_and_a_long_one_gives_a_passage():
     ],
 )
 def test_a_bad_result_is_an_error_that_states_the_rule(scorer):
-    with pytest.raises((TypeError, ValueError), match="one number for each"):
+    with pytest.raises(ValueError, match="one number for each"):
         scored(scorer)
 
 

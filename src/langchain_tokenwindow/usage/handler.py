@@ -154,22 +154,16 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         return f"<{type(self).__name__}: {total}>"
 
     def on_chat_model_start(
-        self,
-        serialized: dict[str, Any],
-        messages: list[list[BaseMessage]],
-        *,
-        run_id: UUID,
-        **kwargs: Any,
+        self, serialized: dict[str, Any], messages: list[list[BaseMessage]], **kwargs: Any
     ) -> None:
         """Called by LangChain before a chat model's request."""
-        prompt = tuple(messages[0])
-        self._tracker.start(MeteredRun(run_id, self._shared, prompt, serialized, **kwargs))
+        details = {**kwargs, "serialized": serialized}
+        self._tracker.start(MeteredRun(self._shared, details, tuple(messages[0])))
 
-    def on_llm_start(
-        self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **kwargs: Any
-    ) -> None:
+    def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], **kwargs: Any) -> None:
         """Called by LangChain before a text completion model's request."""
-        self._tracker.start(MeteredRun(run_id, self._shared, prompts[0], serialized, **kwargs))
+        details = {**kwargs, "serialized": serialized}
+        self._tracker.start(MeteredRun(self._shared, details, prompts[0]))
 
     def on_llm_new_token(
         self,
@@ -188,9 +182,9 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         if (run := self._tracker.open_run(run_id)) and run.add_event(event):
             self._tracker.mark_changed(run)
 
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+    def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
         """Called by LangChain with the reply."""
-        if run := self._tracker.end(run_id, partial(MeteredRun, run_id, self._shared, **kwargs)):
+        if run := self._tracker.end(kwargs["run_id"], partial(MeteredRun, self._shared, kwargs)):
             self._tracker.finish(run, run.succeeded(response))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:

@@ -32,23 +32,20 @@ _NOTHING, _TOKENS, _EVENTS, _CHUNKS = range(4)
 
 
 class MeteredRun:
-    """Collects what a call shows of itself, and counts only what the provider leaves out."""
+    """Collects what a call shows of itself, and counts only what the provider leaves out.
+
+    Args:
+        shared: What all of the handler's calls have in common.
+        details: The keywords that LangChain gave the callback, such as `run_id` and `metadata`.
+        prompt: The request's messages or text, unless the call's start was not seen.
+    """
 
     def __init__(
-        self,
-        run_id: UUID,
-        shared: Shared,
-        prompt: Sequence[BaseMessage] | str = (),
-        serialized: Mapping[str, Any] | None = None,
-        *,
-        invocation_params: Mapping[str, Any] | None = None,
-        tags: Sequence[str] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        batch_size: int = 1,
-        **_: Any,
+        self, shared: Shared, details: Mapping[str, Any], prompt: Sequence[BaseMessage] | str = ()
     ) -> None:
-        settings, params = (serialized or {}).get("kwargs") or {}, invocation_params or {}
-        self.id = run_id
+        settings = (details.get("serialized") or {}).get("kwargs") or {}
+        params = details.get("invocation_params") or {}
+        self.id: UUID = details["run_id"]
         self.started = datetime.now(UTC)
         self.recorded: CallUsage | None = None
         """What the totals already have of the call, if it was recorded as abandoned."""
@@ -58,11 +55,11 @@ class MeteredRun:
         """The revision that the totals show."""
         self.over = False
         self._shared = shared
-        self._tags = tuple(tags or ())
-        self._metadata = _with_ids(metadata or {})
+        self._tags = tuple(details.get("tags") or ())
+        self._metadata = _with_ids(details.get("metadata") or {})
         self._endpoint = Endpoint.of(settings, params, self._metadata)
         self._request = PricedRequest(self._endpoint, self.started, settings, params, prompt)
-        self._batched = batch_size > 1 and isinstance(prompt, str)
+        self._batched = details.get("batch_size", 1) > 1 and isinstance(prompt, str)
         self._error: str | None = None
         self._source = _NOTHING
         self._live: Estimator | None = None

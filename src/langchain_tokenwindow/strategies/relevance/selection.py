@@ -123,15 +123,13 @@ def _users_ranking(past: Past, corpus: Corpus, query: Query, scorer: _Scorer) ->
 
 def _score(scorer: _Scorer, query: str, texts: list[str]) -> Any:
     """Call the user's scorer, and check what it returns."""
-    expected = len(texts)
     result = scorer(query, texts)
-    rule = f"scorer(query, texts) must return one number for each of the {expected} texts"
-    try:
+    with suppress(TypeError, ValueError):
         scores = np.array([float(score) for score in result])
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{rule}, but it returned {reprlib.repr(result)}.") from error
-    if len(scores) != expected or isinstance(result, Mapping | Set | str):
-        raise ValueError(f"{rule}, in order, but it returned {reprlib.repr(result)}.")
-    if not np.isfinite(scores).all():
-        raise ValueError(f"{rule}, but it returned {scores[~np.isfinite(scores)][0]} for one.")
-    return scores
+        is_ordered = not isinstance(result, Mapping | Set | str)
+        if is_ordered and len(scores) == len(texts) and np.isfinite(scores).all():
+            return scores
+    raise ValueError(
+        f"scorer(query, texts) must return one number for each of the {len(texts)} texts, finite "
+        f"and in order, but it returned {reprlib.repr(result)}."
+    )

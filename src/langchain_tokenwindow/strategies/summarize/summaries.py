@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from langchain_core.stores import BaseStore
+from langchain_core.utils.iter import batch_iterate
 
 from langchain_tokenwindow.bridge import Steps, call
 from langchain_tokenwindow.cache import SizedCache
@@ -125,8 +126,7 @@ class Summaries:
         return [_in_process.get((self.strategy_id, name)) for name in names]
 
     def _first_of(self, lengths: list[int]) -> Steps[Summary]:
-        for start in range(0, len(lengths), _LOOKUPS_AT_ONCE):
-            group = lengths[start : start + _LOOKUPS_AT_ONCE]
+        for group in batch_iterate(_LOOKUPS_AT_ONCE, lengths):
             values = yield from self._get([self._name(length) for length in group])
             for length, value in zip(group, values, strict=True):
                 if value:
