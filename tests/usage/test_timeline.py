@@ -200,7 +200,9 @@ def test_a_long_run_keeps_its_peak_and_its_cuts_in_few_columns(tmp_path):
     page = ElementTree.fromstring(picture._repr_html_())
     columns = heights(page, "history")
     assert (len(columns), columns.index(max(columns))) == (400, 200)
-    assert sum("(cut)" in title.text for title in page.iter(f"{SVG}title")) == 2
+    marks = next(path for path in page.iter(f"{SVG}path") if "l-" in path.get("d"))
+    assert marks.get("d").count("M") == 2
+    assert "history: " in page.find(".//tbody/tr").get("title")
     assert len(rows(page)) == 500
     assert picture.save(tmp_path / "all.html").read_text("utf-8").count("<tr title") == 2000
 

@@ -40,13 +40,12 @@ _Label = Callable[[float], str]
 def document(calls: Sequence[DrawnCall], title: str) -> str:
     """An SVG file. It has its own background, so it reads even on a page of the other theme."""
     paper = '<rect width="100%" height="100%" rx="8" fill="#fff" style="fill:var(--paper,#fff)"/>'
-    return _Chart(calls, title).svg(below=f"<style>{THEME}</style>{paper}") + "\n"
+    return _Chart(calls, title).svg(f"<style>{THEME}</style>{paper}") + "\n"
 
 
 def element(calls: Sequence[DrawnCall], title: str) -> str:
-    """An `svg` element for a page, in which each column has a tooltip."""
-    drawing = _Chart(calls, title)
-    return drawing.svg(above="".join(map(drawing.tooltip, range(len(drawing.columns)))))
+    """An `svg` element for a page."""
+    return _Chart(calls, title).svg()
 
 
 class _Chart:
@@ -55,10 +54,10 @@ class _Chart:
     def __init__(self, calls: Sequence[DrawnCall], title: str) -> None:
         self._calls, self._title = calls, title
         self._size = ceil(len(calls) / _MAX_COLUMNS) or 1
-        self.columns = [calls[at : at + self._size] for at in range(0, len(calls), self._size)]
+        self._columns = [calls[at : at + self._size] for at in range(0, len(calls), self._size)]
         # A column shows its largest request, so that no peak is hidden.
-        self._largest = [max(column, key=lambda call: call.tokens) for column in self.columns]
-        self._step = (_RIGHT - _LEFT) / (len(self.columns) or 1)
+        self._largest = [max(column, key=lambda call: call.tokens) for column in self._columns]
+        self._step = (_RIGHT - _LEFT) / (len(self._columns) or 1)
         self._y = 10.0
         self._shapes: list[str] = []
         for line in wrap(title, _TITLE_CHARACTERS, max_lines=3, placeholder="…") or [""]:
@@ -69,39 +68,19 @@ class _Chart:
             self._write(_MARGIN, self._y, _NO_CALLS, _MUTED)
             return
         self._headline()
-        self._top = self._y + 40
         self._tokens()
         self._cache_and_cost()
         self._call_numbers()
 
-    def svg(self, *, below: str = "", above: str = "") -> str:
-        """The drawing, between two other layers."""
+    def svg(self, background: str = "") -> str:
+        """The drawing, on top of any background."""
         height = round(self._y + _MARGIN)
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
             f'width="{WIDTH}" height="{height}" role="img" '
             f'aria-label="{labels.escape(self._title)}: tokens and cost of each model call" '
             f'font-family="{FONT}" font-size="12" fill="currentColor">'
-            f"{below}{''.join(self._shapes)}{above}</svg>"
-        )
-
-    def tooltip(self, at: int) -> str:
-        """An invisible strip over a column, whose title the browser shows on hover."""
-        column, call = self.columns[at], self._largest[at]
-        heading = f"Call {call.number:,}"
-        if len(column) > 1:
-            heading += f", the largest of {column[0].number:,} to {column[-1].number:,}"
-        lines = (
-            heading + (" (cut)" if any(other.cut for other in column) else ""),
-            call.about,
-            *(f"    {name} {tokens:,}" for name, tokens in call.parts.items()),
-            *(f"{name}: {figure}" for name, figure in labels.figures(call).items() if figure),
-        )
-        text = labels.escape("\n".join(filter(None, lines)))
-        return (
-            f'<rect class="tw-column" x="{self._x(at):.1f}" y="{self._top:.0f}" opacity="0" '
-            f'width="{self._step:.1f}" height="{self._y - self._top:.0f}">'
-            f"<title>{text}</title></rect>"
+            f"{background}{''.join(self._shapes)}</svg>"
         )
 
     def _headline(self) -> None:
@@ -151,7 +130,7 @@ class _Chart:
 
     def _cut_marks(self, y: float) -> None:
         """A triangle above each call that follows a cut; narrower where they would touch."""
-        cuts = [at for at, column in enumerate(self.columns) if any(call.cut for call in column)]
+        cuts = [at for at, column in enumerate(self._columns) if any(call.cut for call in column)]
         half = max(0.8, min(4.5, (_RIGHT - _LEFT) / (len(cuts) or 1) / 3))
         path = "".join(
             f"M{self._x(at + 0.5):.1f} {y:.1f}l{-half:.1f} -7h{2 * half:.1f}z" for at in cuts
@@ -172,10 +151,10 @@ class _Chart:
 
     def _cache_and_cost(self) -> None:
         """A panel for each, unless it would be empty."""
-        if any(shares := [_cached_share(column) for column in self.columns]):
+        if any(shares := [_cached_share(column) for column in self._columns]):
             heading = "Input read from the provider's cache"
             self._panel(heading, 44, 1, {_CACHE: shares}, "{:.0%}".format, ticks=1)
-        if any(costs := [float(column[-1].so_far.known_cost) for column in self.columns]):
+        if any(costs := [float(column[-1].so_far.known_cost) for column in self._columns]):
             self._panel("Cost so far", 72, costs[-1], {_COST: costs}, _dollar_tick, ticks=4)
 
     def _call_numbers(self) -> None:
@@ -200,7 +179,7 @@ class _Chart:
         for value in (step * tick for tick in range(floor(top / step) + 1)):
             self._path(f"M{_LEFT} {y_of(value):.1f}H{_RIGHT}", _GRID)
             self._write(_LEFT - 8, y_of(value) + 4, label(value), _AT_END)
-        lows = [0.0] * len(self.columns)
+        lows = [0.0] * len(self._columns)
         for colour, values in layers.items():
             highs = [low + value for low, value in zip(lows, values, strict=True)]
             self._band([*map(y_of, lows)], [*map(y_of, highs)], colour)
@@ -210,7 +189,7 @@ class _Chart:
     def _band(self, lows: Sequence[float], highs: Sequence[float], colour: str) -> None:
         """Fill each column between two heights, in one path so that no seams show."""
         gap = max(self._step * 0.1, (self._step - _MAX_BAR_WIDTH) / 2)
-        gap = gap if len(self.columns) <= _MAX_BARS else 0
+        gap = gap if len(self._columns) <= _MAX_BARS else 0
         path = "".join(
             f"M{self._x(at) + gap:.1f} {low:.1f}V{high:.1f}H{self._x(at + 1) - gap:.1f}V{low:.1f}z"
             for at, (low, high) in enumerate(zip(lows, highs, strict=True))

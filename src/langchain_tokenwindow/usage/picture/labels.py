@@ -30,7 +30,7 @@ def cost(usage: Usage) -> str:
 
 
 def figures(call: DrawnCall) -> dict[str, str]:
-    """A call's figures by name, for its row and its tooltip. One that is not known is empty."""
+    """A call's figures by name, for its row. One that is not known is empty."""
     receipt, usage = call.receipt, call.usage
     estimated = receipt.tokens and not receipt.exact
     return {

@@ -15,7 +15,6 @@ _CLASSES = "tokenwindow-timeline tex2jax_ignore mathjax_ignore"
 _OWN = "div.tokenwindow-timeline"
 _STYLE = f"""
 {_OWN} svg {{display:block;width:100%;max-width:{chart.WIDTH}px;height:auto}}
-{_OWN} .tw-column:hover {{opacity:.14}}
 {_OWN} details {{margin:0 20px 12px;max-width:{chart.WIDTH - 40}px;font:12px/1.5 {FONT}}}
 {_OWN} summary {{cursor:pointer;font-weight:600;padding:4px 0}}
 {_OWN} .tw-rows {{max-height:420px;overflow:auto}}
@@ -60,8 +59,9 @@ def _row(call: DrawnCall) -> str:
     counts = {"dropped": receipt.dropped, "clipped": receipt.clipped, "recalled": receipt.recalled}
     actions = ["<b>cut</b>"] * call.cut + [f"{n:,} {name}" for name, n in counts.items() if n]
     when = f", {call.time:%Y-%m-%d %H:%M:%S} UTC" if call.time else ""
+    parts = "".join(f"\n{name}: {tokens:,}" for name, tokens in call.parts.items())
     return (
-        f'<tr title="{labels.escape(call.model)}{when}"><td>{call.number:,}</td>'
+        f'<tr title="{labels.escape(call.model + when + parts)}"><td>{call.number:,}</td>'
         f'<td class="tw-text"><bdi>{labels.escape(call.about)}</bdi></td>'
         f'<td class="tw-text">{", ".join(actions)}</td>'
         f"{''.join(f'<td>{figure}</td>' for figure in labels.figures(call).values())}</tr>"
