@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.chat_history import BaseChatMessageHistory
-from langchain_core.messages import BaseMessage, get_buffer_string
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import ensure_config
 
 from langchain_tokenwindow._compat import is_saving_history
@@ -109,9 +109,6 @@ class WindowedChatHistory(BaseChatMessageHistory):
     async def aclear(self) -> None:
         """The async twin of `clear`."""
         await arun(self._clear())
-
-    def __str__(self) -> str:
-        return get_buffer_string(self.messages)
 
     def _view(self) -> Steps[list[BaseMessage]]:
         conversation, options = self._conversation, self.window.options

@@ -42,9 +42,10 @@ class Embedder:
     cache: SizedCache[bytes]
     check: Callable[[], None]
 
-    def query(self, text: str) -> Steps[Floats]:
-        """The vector of a question."""
-        return _decode((yield from self._embed_query(text)))
+    def query(self, text: str) -> Steps[bytes]:
+        """The vector of a question, as it would be stored. See `decode`."""
+        vector = yield from self._call("embed_query", _input(text))
+        return _encode([vector], (1, len(vector)))[0]
 
     def documents(
         self, texts: Sequence[str], dimensions: int, source: Source, covers: int
@@ -71,15 +72,11 @@ class Embedder:
             else:
                 for text in missing:
                     self.cache.put(hashes[text], found[text], len(found[text]) + _ENTRY_BYTES)
-        return [_decode(found[text]) for text in inputs]
+        return [decode(found[text]) for text in inputs]
 
     def probe(self) -> Steps[None]:
         """Embed a harmless text. If that raises too, a refusal was not down to its input."""
         yield from self._call("embed_documents", [_PROBE])
-
-    def _embed_query(self, text: str) -> Steps[bytes]:
-        vector = yield from self._call("embed_query", _input(text))
-        return _encode([vector], (1, len(vector)))[0]
 
     def _call(self, method: str, given: str | list[str]) -> Steps[Any]:
         """Call one of the model's methods, or its async twin for an async caller."""
@@ -96,7 +93,7 @@ class Embedder:
         `Embeddings` has no name to go by, and a deployment or a local path can be pointed at
         another model. So a model is known by its vector for a fixed text.
         """
-        probe = self.cache.get(_PROBE) or (yield from self._embed_query(_PROBE))
+        probe = self.cache.get(_PROBE) or (yield from self.query(_PROBE))
         self.cache.put(_PROBE, probe, len(probe))
         slot = 0
         while True:
@@ -104,7 +101,7 @@ class Embedder:
             if (taken := notes.get([key])[0]) is None:
                 notes.put({key: probe}, covers=0)
                 taken = notes.get([key])[0] or probe  # Another worker may have come first.
-            if np.linalg.norm(_decode(taken) - _decode(probe)) <= _SAME_MODEL:
+            if np.linalg.norm(decode(taken) - decode(probe)) <= _SAME_MODEL:
                 return key
             slot += 1
 
@@ -126,5 +123,6 @@ def _encode(vectors: Any, shape: tuple[int, int]) -> list[bytes]:
     return [row.tobytes() for row in rows.astype(_STORED)]
 
 
-def _decode(vector: bytes) -> Floats:
+def decode(vector: bytes) -> Floats:
+    """The numbers of a stored vector."""
     return np.frombuffer(vector, _STORED).astype(np.float32)

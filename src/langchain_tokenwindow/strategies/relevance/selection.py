@@ -18,7 +18,7 @@ from langchain_tokenwindow.strategies.base import Past, Recall
 
 from .bm25 import Floats, best_first
 from .corpus import Corpus
-from .embedder import Embedder
+from .embedder import Embedder, decode
 from .index import text_hash
 from .owner import Owner
 from .packing import Packer
@@ -85,8 +85,8 @@ def _similarity(
     """Embed what has no vector yet, and compare. It warns if some had to wait."""
     memo, name = past.memo(), text_hash(query.text)
     if memo.get("asked", [None])[0] != name:  # A long turn's question is the same at every cut.
-        memo["asked"] = name, (yield from embedder.query(query.text)).tobytes()
-    asked = np.frombuffer(memo["asked"][1], np.float32)
+        memo["asked"] = name, (yield from embedder.query(query.text))
+    asked = decode(memo["asked"][1])
 
     blocks: list[Floats] = []
     deadline, waiting = monotonic() + (embedder.timeout or math.inf), 0

@@ -40,16 +40,14 @@ _Label = Callable[[float], str]
 def document(calls: Sequence[DrawnCall], title: str) -> str:
     """An SVG file. It has its own background, so it reads even on a page of the other theme."""
     paper = '<rect width="100%" height="100%" rx="8" fill="#fff" style="fill:var(--paper,#fff)"/>'
-    return _Chart(calls, title).svg(f"<style>{THEME}</style>{paper}") + "\n"
+    return Chart(calls, title).svg(f"<style>{THEME}</style>{paper}") + "\n"
 
 
-def element(calls: Sequence[DrawnCall], title: str) -> str:
-    """An `svg` element for a page."""
-    return _Chart(calls, title).svg()
+class Chart:
+    """The drawing of some calls under a title.
 
-
-class _Chart:
-    """Lays the drawing out from the top down. `_y` is the bottom of what is drawn so far."""
+    It is laid out from the top down. `_y` is the bottom of what is drawn so far.
+    """
 
     def __init__(self, calls: Sequence[DrawnCall], title: str) -> None:
         self._calls, self._title = calls, title
@@ -73,7 +71,7 @@ class _Chart:
         self._call_numbers()
 
     def svg(self, background: str = "") -> str:
-        """The drawing, on top of any background."""
+        """An `svg` element with the drawing, on top of any background."""
         height = round(self._y + _MARGIN)
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '

@@ -40,7 +40,7 @@ def document(calls: Sequence[DrawnCall], title: str) -> str:
 def fragment(calls: Sequence[DrawnCall], title: str, *, max_rows: int) -> str:
     """One `div` with the chart and a folded table of the last `max_rows` calls."""
     table = _table(calls[-max_rows:], whole=len(calls) <= max_rows) if calls else ""
-    drawing = chart.element(calls, title)
+    drawing = chart.Chart(calls, title).svg()
     return f'<div class="{_CLASSES}"><style>{_STYLE}</style>{drawing}{table}</div>'
 
 
