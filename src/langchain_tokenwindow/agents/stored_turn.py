@@ -151,7 +151,11 @@ class StoredTurn:
             # System messages that lead a later turn's input are only that turn's prompt.
             messages = [*self._messages, *new][leading_system(self._messages) if start else 0 :]
             saved = dict(enumerate(stored_records(stored, start), start))
-            own = self._own_positions(stored, saved, messages, keep_interim=bool(interim))
+            # The turn may replace what it rewinds, its own messages and its earlier interim ones.
+            rewound, ids = self._rewound(stored), {message.id for message in messages}
+            saved_ids = (str(each.given.id) for each in saved.values() if not interim)
+            ids.update(name for name in saved_ids if name.startswith(self._interim))
+            own = [at for at, each in saved.items() if at < rewound or each.given.id in ids]
             old = [saved[at] for at in own]
             recent = stored.records(max(start - _LOOK_BACK, 0), start)
             is_redacted = any(given is not sent for given, sent, _ in recent)
@@ -174,27 +178,14 @@ class StoredTurn:
                 )
                 bridge.run(write)
 
-    def _own_positions(
-        self,
-        stored: StoredMessages,
-        saved: dict[int, MessageRecord],
-        messages: list[BaseMessage],
-        keep_interim: bool,
-    ) -> list[int]:
-        """Where the saved messages are that this turn may replace: its own, and any it rewinds."""
+    def _rewound(self, stored: StoredMessages) -> int:
+        """The position up to which the state takes the place of what is stored."""
         if self.is_checkpointed:
-            return list(saved)
-        length, key = self.place["replaces"]
+            return stored.length
+        length: int = self.place["replaces"][0]
         # The key changes at the turn's first save, after which the rewound messages are gone.
-        rewound = length if length <= stored.length and stored.key(length) == key else 0
-        ids = {message.id for message in messages}
-        return [
-            at
-            for at, each in saved.items()
-            if at < rewound
-            or each.given.id in ids
-            or (not keep_interim and str(each.given.id).startswith(self._interim))
-        ]
+        is_there = length <= stored.length and stored.key(length) == self.place["replaces"][1]
+        return length if is_there else 0
 
     def _interim_record(self, message: BaseMessage) -> MessageRecord:
         name = f"{self._interim}{getattr(message, 'tool_call_id', '')}"

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
-from langchain_core.outputs import ChatGenerationChunk, GenerationChunk, LLMResult
+from langchain_core.outputs import LLMResult
 
 from langchain_tokenwindow.strategies.base import whole_number
 from langchain_tokenwindow.usage.delivery import Delivery
@@ -165,16 +165,9 @@ class TokenUsageCallbackHandler(BaseCallbackHandler):
         details = {**kwargs, "serialized": serialized}
         self._tracker.start(MeteredRun(self._shared, details, prompts[0]))
 
-    def on_llm_new_token(
-        self,
-        token: str | list[str | dict[str, Any]],
-        *,
-        chunk: GenerationChunk | ChatGenerationChunk | None = None,
-        run_id: UUID,
-        **kwargs: Any,
-    ) -> None:
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         """Called by LangChain with each chunk of a stream."""
-        if (run := self._tracker.open_run(run_id)) and run.add_token(token, chunk):
+        if (run := self._tracker.open_run(run_id)) and run.add_token(token, kwargs.get("chunk")):
             self._tracker.mark_changed(run)
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **kwargs: Any) -> None:

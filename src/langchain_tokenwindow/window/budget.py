@@ -87,9 +87,8 @@ class Budget:
 
         Blocks and allowances are shares of this, so that they hold still.
         """
-        bounds = [self.options.max_input_tokens, self.learned.ceiling]
-        bounds += [tokens for tokens, _ in self._model_limits]
-        return min(filter(None, bounds), default=0)
+        of_model = (limit.tokens for limit in self._model_limits)
+        return least(self.options.max_input_tokens, self.learned.ceiling, *of_model) or 0
 
     @property
     def most(self) -> int:

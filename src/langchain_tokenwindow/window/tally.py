@@ -33,7 +33,7 @@ class Tally(NamedTuple):
     size: Size
     """With the size that a bill has shown in place of the guess at each file."""
     parts: Counter[str]
-    clipped: list[int]
+    clipped: set[int]
     """The position of each message that is shortened."""
 
 
@@ -41,12 +41,12 @@ def tally(call: Call, view: View, learned: Learned, *, has_dropped: bool) -> Tal
     """Bring a view within the provider's rules, and count it."""
     counter, spec, head = call.counter, call.counter.spec, len(call.request.head)
     messages = given = [*call.request.head, *view.messages]
-    pictures, clipped = least(spec.max_pictures, learned.pictures), view.clipped[:]
+    pictures, clipped = least(spec.max_pictures, learned.pictures), set(view.clipped)
     if (size := least(spec.max_request_bytes, learned.bytes)) or pictures:
         messages = limit_media(given, max_pictures=pictures, max_bytes=size)
-    if messages is not given:
+        # Counting back from the end misplaces a pin, but only to another position before the cut.
         first = len(call.request.transcript) - len(given)
-        clipped += [first + at for at, message in enumerate(messages) if message is not given[at]]
+        clipped |= {first + at for at, message in enumerate(messages) if message is not given[at]}
     changed, digest = bool(has_dropped or clipped or view.added), counter.settings_digest
     messages, prefix = finish(
         messages, spec, digest, changed=changed, drop_thinking=call.drop_thinking
