@@ -1,8 +1,8 @@
 """Whose a thread's checkpoints are, and undoing those that someone else has written.
 
-`door.py` refuses another owner's run. It cannot refuse `update_state`, or the run of an outer graph
-that has the agent as a node, and LangGraph saves those before any middleware sees them. But it
-notes the config's `owner` in each checkpoint, so they can be found afterwards.
+`owner_check.py` refuses another owner's run. It cannot refuse `update_state`, or the run of an
+outer graph that has the agent as a node, and LangGraph saves those before any middleware sees them.
+But it notes the config's `owner` in each checkpoint, so they can be found afterwards.
 """
 
 from collections.abc import Callable
@@ -77,8 +77,9 @@ class Checkpoints:
     def has_intruder(self, claim: Claim, *, suspects_commands: bool) -> Steps[bool]:
         """Whether anyone but the caller, who is the owner, has written since the last check."""
         later, _ = yield from self._back_to(lambda each: _is_settled(each, claim))
-        # A `Command` that ran no step left only a pending write, which names nobody. A new turn
-        # takes that in, so where nothing checked its sender, it counts as an intruder's.
+        # A `Command(update=...)` that ran no step leaves no checkpoint, only a pending write that
+        # names no owner. The next input takes those messages in. Inside an outer graph nobody has
+        # checked who sent them (`suspects_commands`), so they count as an intruder's.
         sources = ["input", *(each.metadata["source"] for each in later)]
         ends = [each for each, after in zip(later, sources, strict=False) if after == "input"]
         writes = [write[:2] for each in ends for write in each.pending_writes or ()]

@@ -24,7 +24,6 @@ from langgraph.types import Command
 
 from langchain_tokenwindow import bridge
 from langchain_tokenwindow.agents.checkpoints import threads_of
-from langchain_tokenwindow.agents.door import AgentBuilder
 from langchain_tokenwindow.agents.history import NAMES, calling_reply
 from langchain_tokenwindow.agents.history_tools import (
     HistoryTool,
@@ -32,6 +31,7 @@ from langchain_tokenwindow.agents.history_tools import (
     check_needs_no_store,
 )
 from langchain_tokenwindow.agents.model import NEEDS_STORE, AgentStep
+from langchain_tokenwindow.agents.owner_check import AgentBuilder
 from langchain_tokenwindow.agents.run import AgentRun
 from langchain_tokenwindow.agents.stand_in import FittedRequest
 from langchain_tokenwindow.agents.state import WindowState

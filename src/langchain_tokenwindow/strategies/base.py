@@ -48,7 +48,7 @@ class Recall:
             result can carry them, and are labelled as tool output.
         warning: What went wrong, if this is less than the strategy meant to give.
         facts: What is known of the user. It goes ahead of all else, so it should seldom change.
-        log: `Digest`'s own answer.
+        log: `Digest`'s own answer, which is neither escaped nor cut. Leave it unset.
 
     Raises:
         TypeError: If a field has the wrong type.

@@ -2,7 +2,8 @@
 
 A reply has a receipt, which carries what a conversation has taught from call to call. It is the
 only place where a limit or a correction is remembered, so neither can reach another conversation.
-A receipt may come back from a client, so every value is checked, and none can lift a limit.
+A receipt may come back from a client, so every value is checked. At most it can narrow the safety
+margin: it cannot lift the model's limit or the user's cap.
 
 A stored message that the model got in another form, as when a chain redacts its input, is kept as
 it was given, with a note of what was sent. Whatever is shown to a model later, whole, summarised or

@@ -94,13 +94,18 @@ class Budget:
     def most(self) -> int:
         """The largest offline count to send.
 
-        A bill can show that the count runs low, but cannot raise the limit, as it may be forged.
+        If a bill shows that the count runs low, this is less than `limit`. It is never more, as
+        the bill may be forged.
         """
         return min(self.anchor.most(self.limit.tokens), self.limit.tokens)
 
     @property
     def hard_limit(self) -> Limit:
-        """The bound that refuses a request. What was inferred or is only dear just evicts."""
+        """The bound past which a request raises an error.
+
+        It leaves out a ceiling that was inferred from a refusal, the last bill and the price step.
+        Those make the window evict history, but they never refuse a question.
+        """
         learned = replace(self.learned, ceiling=0)
         return replace(self, learned=learned, price_step=None, anchor=Anchor()).limit
 
@@ -116,18 +121,21 @@ class Budget:
         stated = replace(self, learned=learned).limit.tokens if limit else None
         expected = self.anchor.expected(sent)
         if limit and stated and count and count > expected:
-            # The miscount may be a proportion or a fixed overhead: allow for the worse.
+            # The provider counted more than we did, by a proportion or by a fixed overhead. Allow
+            # for the worse of the two.
             scaled = stated * sent // count
             shifted = stated - int((count - sent) * min(1, 2 * limit / sent))
             ceiling = min(max(min(scaled, shifted), scaled // 2), sent - 1)
         elif stated is not None and stated < expected:
             if count or self.counter.exact:
                 return learned  # The stated limit explains the refusal.
+            # It states a limit but no count, and our estimate may be low too, so stay well below.
             ceiling = int(self.anchor.most(stated) * 0.7)
         elif overflow.excess and overflow.excess < sent:
+            # It says only how far over the request was.
             ceiling = int((sent - overflow.excess) * 0.8)
         else:
-            ceiling = sent // 2
+            ceiling = sent // 2  # It gives no figure that explains the refusal.
         return replace(learned, ceiling=max(ceiling, 1), until=int(time.time()) + CEILING_SECONDS)
 
     @cached_property

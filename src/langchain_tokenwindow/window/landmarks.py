@@ -95,7 +95,7 @@ class Landmarks:
         for index, fields in enumerate(map(vars, self._messages)):
             if usage := fields.get("usage_metadata"):
                 sizes.append((usage["output_tokens"], index))
-            elif "tool_calls" in fields:
+            elif "tool_calls" in fields:  # Every reply has this field, and no other message has.
                 arguments = [v for call in fields["tool_calls"] for v in call["args"].values()]
                 unreported[index] = sum(map(len, map(str, [fields["content"], *arguments])))
         # Characters follow tokens closely enough that only the longest few texts need counting.

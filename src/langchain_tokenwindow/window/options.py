@@ -96,8 +96,8 @@ def as_strategies(given: object) -> tuple[Strategy, ...]:
         strategy = item() if isinstance(item, type) and issubclass(item, Strategy) else item
         if not isinstance(strategy, Strategy):
             raise TypeError(
-                "strategy takes Digest, Truncate, Relevance, Summarize or your own Strategy, as a "
-                f"class, an instance or a list, not {item!r}."
+                "strategy takes Digest, Truncate, Relevance, Summarize, Facts or your own "
+                f"Strategy, as a class, an instance or a list, not {item!r}."
             )
         strategies.append(strategy)
     return tuple(strategies)

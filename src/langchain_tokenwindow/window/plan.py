@@ -88,12 +88,12 @@ class Room:
     @property
     def block(self) -> int:
         """What a cut between turns frees: a share of the budget, or less if turns get little."""
-        for_turns = self.usual(self.fixed)
+        for_turns = self.rounded_room(self.fixed)
         least = 0 if self.cut_to else min(self.least_cut, int(_DEEPEST * for_turns))
         cut_to = self.cut_to or (_CUT_TO_WITH_LOG if self.for_log else _CUT_TO)
         return max(1, least, int((1 - cut_to) * min(self.budget, 1.5 * for_turns)))
 
-    def usual(self, intact: int) -> int:
+    def rounded_room(self, intact: int) -> int:
         """The room for messages, rounded so that a prompt which varies seldom moves the grid."""
         step = max(self.budget // 16, 1)
         return self.budget - sum(self.allowances) - round(intact / step) * step
@@ -209,7 +209,10 @@ def share_out(wanted: Sequence[int], total: int) -> list[int]:
 
 
 def _sparing(history: Sequence[Unit], cut: int, tokens: int, room: Room) -> tuple[int, list[int]]:
-    """A cut that is moved back to spare what outranks the strategies, and what they then get."""
+    """Move a cut back to keep the previous turn and a long paste, at the strategies' expense.
+
+    Gives the new cut, and the allowances that still fit in `tokens` beside what it keeps.
+    """
     previous = _turn_at(history, room.asked_at - 1)
     if previous and cut > previous[0].start:
         # A follow-up means nothing without the turn before it, or at least that turn's end.
@@ -245,12 +248,12 @@ def _among_turns(history: Sequence[Unit], tokens: int, room: Room) -> int:
         asked, rest = turn[0].question, history[history.index(turn[0]) + 1 :]
         cut = _among_rounds(rest, asked, tokens - asked, room) if turn[1:] else turn[0].stop
         return min(max(cut, turn[0].stop), turn[-1].stop)
-    opening = [at for at, unit in enumerate(segment) if unit.question or not at]
+    turn_starts = [at for at, unit in enumerate(segment) if unit.question or not at]
     # The strategies start to hold back at the first cut. A grid line there makes it a whole block.
-    starts = [*map(offsets.__getitem__, opening), offsets[-1]]
+    starts = [*map(offsets.__getitem__, turn_starts), offsets[-1]]
     turns = _block_cut(starts, left, room.block, phase=sum(room.allowances))
-    if turns < len(opening):
-        return segment[opening[turns]].start
+    if turns < len(turn_starts):
+        return segment[turn_starts[turns]].start
     last = _turn_at(history, segment[-1].stop)  # A segment may end in the middle of a turn.
     return last[0].start if last[0].start > last_out else last[-1].stop
 
@@ -258,17 +261,18 @@ def _among_turns(history: Sequence[Unit], tokens: int, room: Room) -> int:
 def _among_rounds(units: Sequence[Unit], question: int, tokens: int, room: Room) -> int:
     """The cut in the rounds of one turn, given the tokens of its question.
 
-    It replays the turn's cuts from the start of the segment until the rest fits. Each advances by a
-    block, but not past the rounds that existed when it fell due, which were at most `reach` tokens.
+    No state says where earlier calls cut, so their cuts are made again from the start of the
+    segment, until the rest fits. Each cut drops a block. It never drops more than `reach`, which is
+    about all that the window held when the cut was first made.
     """
     segment, left = _overflowing_segment(units, tokens - room.notice)
     if not segment:
         return units[0].start
     offsets = [0, *accumulate(map(_tokens, segment))]
-    usual = room.usual(room.fixed + question)
-    block = max(1, int(usual * (_DEEP_CUT if room.cut_to is None else 1 - room.cut_to)))
+    for_rounds = room.rounded_room(room.fixed + question)
+    block = max(1, int(for_rounds * (_DEEP_CUT if room.cut_to is None else 1 - room.cut_to)))
     # A thirty-second less than the room, as the real room moves a little with each bill.
-    reach = min(usual - room.budget // 32 - room.notice, usual * 31 // 32)
+    reach = min(for_rounds - room.budget // 32 - room.notice, for_rounds * 31 // 32)
     # The first cut also frees what the strategies and the notice then begin to take.
     cut = max(bisect_right(offsets, (sum(room.allowances) + room.notice) % block) - 1, 0)
     while cut < len(segment) and offsets[-1] - offsets[cut] > left:

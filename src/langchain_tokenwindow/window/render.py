@@ -149,7 +149,7 @@ def _add_texts(
     messages, cut, asked = view.messages, choice.plan.cut, choice.asked
     # A provider ignores all that comes before its own summary.
     start = 0 if (compaction := last_compaction(messages)) is None else compaction + 1
-    opening, user = (
+    first_question, user = (
         next((at for at in range(first, len(messages)) if opens_turn(messages[at])), None)
         for first in (start, max(start, view.first_kept))
     )
@@ -168,7 +168,7 @@ def _add_texts(
     from_talk = [each for each in recalled.quotes if not in_result or opens_turn(each.message)]
     label = _MAY_BE_FROM_TOOLS if used_tools and after_cut == user else ""
     texts = [
-        ("facts", recalled.facts and quote_facts(recalled.facts), opening),
+        ("facts", recalled.facts and quote_facts(recalled.facts), first_question),
         ("summary", recalled.summary and label + quote_summary(recalled.summary), after_cut),
         ("digest", write_quotes(recalled.requests), user),
         *(("digest", section, user) for section in recalled.log.turns),
@@ -179,14 +179,14 @@ def _add_texts(
         ("recalled", write_quotes(from_tools, recalled.today), result),
         ("recalled", write_quotes(from_talk, recalled.today), question),
     ]
-    spare = view.turn_start  # With no message to carry them, texts get a turn of their own here.
+    insert_at = view.turn_start  # With no message to carry them, texts get a turn of their own.
     needs_turn = any(text and at is None for _, text, at in texts)
     if needs_turn:
-        view.messages[spare:spare] = HumanMessage(""), AIMessage("Noted.")
+        view.messages[insert_at:insert_at] = HumanMessage(""), AIMessage("Noted.")
         view.turn_start += 2
     for part, text, at in texts:
         if text:
-            at = spare if at is None else at + 2 * (needs_turn and at >= spare)
+            at = insert_at if at is None else at + 2 * (needs_turn and at >= insert_at)
             outlives_cut = part == "facts" or text in recalled.log.turns[:-1]
             view.added.append(Addition(part, text, at, outlives_cut))
 

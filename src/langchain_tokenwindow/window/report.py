@@ -35,7 +35,7 @@ class Fit:
     summary: str | None = None
     """The summary that is quoted, if any."""
     digest: str | None = field(default=None, repr=False)
-    """The note that stands in for evicted tool work, if any."""
+    """The log of the evicted messages, and any strategy's notes on evicted tool work."""
     warnings: list[str] = field(default_factory=list)
     """What could not be done as meant, such as a summary whose model failed."""
     parts: Mapping[str, int] = field(default_factory=dict, repr=False)

@@ -89,13 +89,13 @@ def smallest_parts(call: Call, counted: Tally) -> dict[str, int]:
 def report_of(
     call: Call, budget: Budget, choice: Choice, recalled: Recalled, counted: Tally
 ) -> Fit:
-    """The report of a fit. A guard's takes in what only the fit before it could know."""
+    """The report of a fit. If it only guards an earlier fit, the report covers both."""
     tokens, allowed = budget.anchor.expected(counted.size.tokens), budget.limit.tokens
     warnings = recalled.warnings + [f"There was no room for {name}." for name in choice.pins.lost]
     if tokens > allowed:  # Only a guess or a correction says so, so the provider is to decide.
         allowed = max(allowed, min(budget.hard_limit.tokens, tokens))
         warnings.append(f"The request may be over the budget: about {tokens} tokens.")
-    # The parts keep their proportions, and add up to the bill that is expected.
+    # The parts are scaled to the bill that is expected. The largest takes what rounding leaves.
     offline = counted.size.tokens
     parts = Counter({name: each * tokens // offline for name, each in (+counted.parts).items()})
     parts.update({name: tokens - parts.total() for name, _ in parts.most_common(1)})
