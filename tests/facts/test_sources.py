@@ -44,10 +44,10 @@ def test_a_fact_goes_with_its_source_and_what_it_replaced_returns(stores, remova
 def test_expiry_and_erasure_take_facts_along(stores):
     worker, store = Worker(stores[0]), stores[1]
     worker.learn("a", "diet=vegan")
-    time.sleep(0.02)
     boundary = time.time()
+    time.sleep(0.25)  # Slack, since the store reads its clock after the test does.
     worker.learn("b", "pet=cat")
-    assert store.expire(timedelta(seconds=time.time() - boundary + 0.015)) == 1
+    assert store.expire(timedelta(seconds=time.time() - boundary)) == 1
     assert known(stores[0]) == ["pet=cat"]
     store.erase("ana")
     assert worker.shown() == "Hello." and store.get_owner_notes("ana", ["facts"]) == [None]
