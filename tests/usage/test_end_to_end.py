@@ -1,9 +1,17 @@
 """The handler and the timeline on conversations that a real window has fitted."""
 
+import asyncio
+
 import pytest
 from langchain.agents import create_agent
 
-from langchain_tokenwindow import RunnableWithMemory, Summarize, TokenWindow, wait_for_summaries
+from langchain_tokenwindow import (
+    RunnableWithMemory,
+    Summarize,
+    TokenWindow,
+    await_summaries,
+    wait_for_summaries,
+)
 from langchain_tokenwindow.middleware import TokenWindowMiddleware
 from langchain_tokenwindow.usage.handler import TokenUsageCallbackHandler
 from langchain_tokenwindow.usage.picture import timeline
@@ -75,13 +83,18 @@ def test_an_agents_calls_go_under_its_owner_and_thread(server, way):
         busy = call.body.get("tools") and len(server.calls) < 16
         return Reply(calls=[("ask_a_colleague", {})]) if busy else "Done."
 
+    async def ainvoke(agent, *args):
+        await agent.ainvoke(*args)
+        await await_summaries()  # LangChain reports no end for a reply that comes as a loop closes.
+
     server.reply = work
     usage = TokenUsageCallbackHandler(group_by=["owner", "session_id"])
     window = TokenWindow(max_input_tokens=1_200, strategy=Summarize(server.openai("gpt-4.1-nano")))
     middleware = [TokenWindowMiddleware(window)]
     agent = create_agent(server.openai(), [ask_a_colleague], middleware=middleware)
     config = {"callbacks": [usage], "configurable": {"thread_id": "trip", "owner": 7}}
-    WAYS[way](agent, {"messages": ["Go."]}, config)
+    run = (lambda *args: asyncio.run(ainvoke(*args))) if way == "ainvoke" else WAYS[way]
+    run(agent, {"messages": ["Go."]}, config)
     wait_for_summaries()
     assert usage.summaries.calls and usage.of("model", "gpt-4.1").calls
     assert (list(usage.by("owner")), list(usage.by("session_id"))) == (["7"], ["trip"])
