@@ -67,7 +67,7 @@ class StoredTurn:
         self._messages: list[BaseMessage] = state["messages"]
         self._sent: records.ById = {}  # What the model got in this step, in place of each of them.
         # The ids of this turn's interim messages begin with this. See `save`.
-        self._interim = f"{self._messages[0].id if self._messages else ''}+"
+        self._interim_prefix = f"{self._messages[0].id if self._messages else ''}+"
         self.is_checkpointed = bool(run.checkpoints)
         self.place: dict[str, Any] = (state.get(RECEIPT) or {}).get("turn", {})
         self.said: records.ById = {}
@@ -151,10 +151,12 @@ class StoredTurn:
             # System messages that lead a later turn's input are only that turn's prompt.
             messages = [*self._messages, *new][leading_system(self._messages) if start else 0 :]
             saved = dict(enumerate(stored_records(stored, start), start))
+
             # The turn may replace what it rewinds, its own messages and its earlier interim ones.
             rewound, ids = self._rewound(stored), {message.id for message in messages}
-            saved_ids = (str(each.given.id) for each in saved.values() if not interim)
-            ids.update(name for name in saved_ids if name.startswith(self._interim))
+            if not interim:
+                saved_ids = (str(each.given.id) for each in saved.values())
+                ids.update(name for name in saved_ids if name.startswith(self._interim_prefix))
             own = [at for at, each in saved.items() if at < rewound or each.given.id in ids]
             old = [saved[at] for at in own]
             recent = stored.records(max(start - _LOOK_BACK, 0), start)
@@ -182,13 +184,12 @@ class StoredTurn:
         """The position up to which the state takes the place of what is stored."""
         if self.is_checkpointed:
             return stored.length
-        length: int = self.place["replaces"][0]
+        length, key = self.place["replaces"]
         # The key changes at the turn's first save, after which the rewound messages are gone.
-        is_there = length <= stored.length and stored.key(length) == self.place["replaces"][1]
-        return length if is_there else 0
+        return length if length <= stored.length and stored.key(length) == key else 0
 
     def _interim_record(self, message: BaseMessage) -> MessageRecord:
-        name = f"{self._interim}{getattr(message, 'tool_call_id', '')}"
+        name = f"{self._interim_prefix}{getattr(message, 'tool_call_id', '')}"
         given = whole(message).model_copy(update={"id": name})
         return MessageRecord(given, records.unseen(given))
 

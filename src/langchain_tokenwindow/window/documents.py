@@ -44,6 +44,7 @@ def _fitting(options: Options, share: float, ranked: Iterable[Document]) -> list
 
     longest, left = room * MOST_CHARACTERS_A_TOKEN, room
     kept, too_long = list[Document](), list[Document]()
+    # A lone document counts as a list of one. So does `None`, which then gets the error below.
     for document in [ranked] if isinstance(ranked, Document | None) else ranked:
         if not isinstance(document, Document):
             raise TypeError(f"documents() takes Documents, not {type(document).__name__}.")

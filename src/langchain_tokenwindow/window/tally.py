@@ -44,7 +44,8 @@ def tally(call: Call, view: View, learned: Learned, *, has_dropped: bool) -> Tal
     pictures, clipped = least(spec.max_pictures, learned.pictures), set(view.clipped)
     if (size := least(spec.max_request_bytes, learned.bytes)) or pictures:
         messages = limit_media(given, max_pictures=pictures, max_bytes=size)
-        # Counting back from the end misplaces a pin, but only to another position before the cut.
+        # Positions are counted back from the transcript's end. That is exact for the messages after
+        # the cut. A pinned message gets a wrong position, but one that is still before the cut.
         first = len(call.request.transcript) - len(given)
         clipped |= {first + at for at, message in enumerate(messages) if message is not given[at]}
     changed, digest = bool(has_dropped or clipped or view.added), counter.settings_digest

@@ -61,7 +61,8 @@ def read_calls(source: object, prices: PriceList) -> list[DrawnCall]:
         reply = AIMessage("", response_metadata=dict(metadata))
         receipt, reported = Receipt.read(reply), read(as_mapping(message.get("usage_metadata")))
         if parts := _parts(receipt, reported.input):
-            model, usage = _usage(message, reply, reported, prices)
+            time = time_of(reply)
+            model, usage = _usage(message, receipt, reported, time, prices)
             so_far += usage
             # A reply without a receipt says nothing about where the history was cut.
             cut_before, kept_from = kept_from, receipt.cut if receipt.tokens else kept_from
@@ -69,7 +70,7 @@ def read_calls(source: object, prices: PriceList) -> list[DrawnCall]:
                 number=len(calls) + 1,
                 about=about,
                 model=model,
-                time=time_of(reply),
+                time=time,
                 parts=parts,
                 tokens=sum(parts.values()),
                 receipt=receipt,
@@ -130,19 +131,23 @@ def _parts(receipt: Receipt, billed: int) -> dict[str, int]:
 
 
 def _usage(
-    fields: Mapping[str, Any], reply: AIMessage, reported: Tokens, prices: PriceList
+    reply: Mapping[str, Any],
+    receipt: Receipt,
+    reported: Tokens,
+    time: datetime | None,
+    prices: PriceList,
 ) -> tuple[str, Usage]:
     """The model that a reply names, and its usage. Without usage, the receipt's count is priced."""
-    metadata, receipt = reply.response_metadata, Receipt.read(reply)
+    metadata = as_mapping(reply.get("response_metadata"))
     # A stream that was stopped early has not named its model, but its receipt has.
     endpoint = Endpoint(first_text(metadata, "model_provider"), requested=name_in(receipt.model))
     model = endpoint.model(endpoint.named_in(metadata))
-    if as_mapping(fields.get("usage_metadata")).get("total_cost") == 0:
+    if as_mapping(reply.get("usage_metadata")).get("total_cost") == 0:
         return model, Usage(calls=1)  # LangChain's own cache answered.
     options = {"prompt_cache_options": {"ttl": receipt.cache_ttl}} if receipt.cache_ttl else {}
-    request = PricedRequest(endpoint, time_of(reply) or datetime.now(UTC), {}, options, ())
+    request = PricedRequest(endpoint, time or datetime.now(UTC), {}, options, ())
     tokens = reported._replace(input=reported.input or receipt.billed or receipt.tokens)
-    usage = bill(prices, request, model, tokens, metadata, block_types(fields.get("content")))
+    usage = bill(prices, request, model, tokens, metadata, block_types(reply.get("content")))
     return model, usage if reported.input else replace(usage, estimated=True, lower_bound=True)
 
 

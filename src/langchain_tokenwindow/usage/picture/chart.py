@@ -9,6 +9,8 @@ from itertools import groupby
 from math import ceil, floor, log10
 from textwrap import wrap
 
+from langchain_core.utils.iter import batch_iterate
+
 from langchain_tokenwindow.usage.picture import labels
 from langchain_tokenwindow.usage.picture.calls import OTHER, DrawnCall
 from langchain_tokenwindow.window.bar import COLOURS, FONT, OTHER_COLOUR
@@ -51,8 +53,8 @@ class Chart:
 
     def __init__(self, calls: Sequence[DrawnCall], title: str) -> None:
         self._calls, self._title = calls, title
-        self._size = ceil(len(calls) / _MAX_COLUMNS) or 1
-        self._columns = [calls[at : at + self._size] for at in range(0, len(calls), self._size)]
+        self._per_column = ceil(len(calls) / _MAX_COLUMNS) or 1
+        self._columns = list(batch_iterate(self._per_column, calls))
         # A column shows its largest request, so that no peak is hidden.
         self._largest = [max(column, key=lambda call: call.tokens) for column in self._columns]
         self._step = (_RIGHT - _LEFT) / (len(self._columns) or 1)
@@ -160,7 +162,7 @@ class Chart:
         every = max(1, round(_round_step(len(self._calls) / 12)))
         self._write(_LEFT - 24, self._y, "call", _AT_END)
         for number in sorted({1, *range(every, len(self._calls) + 1, every)}):
-            x = self._x((number - 0.5) / self._size)
+            x = self._x((number - 0.5) / self._per_column)
             self._write(x, self._y, f"{number:,}", f'text-anchor="middle" {_MUTED}')
 
     def _panel(
